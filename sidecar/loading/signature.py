@@ -1,0 +1,81 @@
+"""What a model's `forward` takes, and which of a data set's keys go to it."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from sidecar.errors import DataError
+from sidecar.loading.messages import listed
+
+LABEL_NAMES = ("labels", "label", "targets", "target", "y")
+# Optional parameters that would change what the model returns, instead of feeding it.
+_NOT_INPUTS = {"labels", "label", "targets", "target", "past_key_values", "use_cache", "return_dict"}
+_NOT_INPUTS |= {"output_attentions", "output_hidden_states", "logits_to_keep", "start_positions", "end_positions"}
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    names: tuple[str, ...]
+    required: tuple[str, ...]
+    positional: tuple[str, ...]
+    """The leading names that are passed by position."""
+    open_ended: bool = False
+    """Whether `forward` names no parameter and takes any keyword."""
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Signature":
+        model = _unwrapped(model)
+        if isinstance(model, torch.jit.ScriptModule):
+            arguments = model.forward.schema.arguments[1:]  # type: ignore[attr-defined]
+            required = tuple(argument.name for argument in arguments if not argument.has_default_value())
+            return cls(tuple(argument.name for argument in arguments), required, required)
+        everything = inspect.signature(model.forward).parameters.values()
+        named = [p for p in everything if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        if not named:
+            return cls(("input",), ("input",), ("input",), any(p.kind is p.VAR_KEYWORD for p in everything))
+        required = tuple(p.name for p in named if p.default is p.empty)
+        names = tuple(p.name for p in named if p.name in required or p.name not in _NOT_INPUTS)
+        positional = tuple(p.name for p in named if p.name in required and p.kind is not p.KEYWORD_ONLY)
+        if (exported := getattr(model, "_in_spec", None)) is not None:
+            # An exported graph must be called with the same split of positions and keywords as at its export.
+            positional = positional[: exported.child(0).num_children]
+        main = getattr(model, "main_input_name", None)
+        return cls(names, required or ((main,) if main in names else names[:1]), positional)
+
+    def match(self, keys: Collection[str]) -> dict[str, str]:
+        """Parameter -> the key that feeds it. A model with one input accepts any name for it."""
+        if self.open_ended and len(inputs := [key for key in keys if key not in LABEL_NAMES]) > 1:
+            return {key: key for key in inputs}
+        matched = {name: name for name in self.names if name in keys}
+        missing = [name for name in self.required if name not in matched]
+        spare = [key for key in keys if key not in matched and (len(keys) == 1 or key.lower() not in LABEL_NAMES)]
+        if len(self.required) == len(missing) == len(spare) == 1:
+            return {missing[0]: spare[0], **matched}
+        if missing and not ("input_ids" in missing and "inputs_embeds" in matched):
+            raise DataError(f"the model needs the input {listed(missing)}, but was given {listed(keys)}")
+        return matched
+
+    def arrange(self, inputs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Named inputs -> (args, kwargs)."""
+        args = tuple(inputs[name] for name in self.positional if name in inputs)
+        return args, {name: value for name, value in inputs.items() if name not in self.positional}
+
+
+def label_key(keys: Collection[str], taken: Collection[str]) -> str | None:
+    return next((key for name in LABEL_NAMES for key in keys if key.lower() == name and key not in taken), None)
+
+
+def first_layer(model: nn.Module) -> nn.Module | None:
+    """The first module that has weights, which hints at what the model's input is."""
+    return next((module for module in model.modules() if list(module.parameters(recurse=False))), None)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    compiled = model._modules.get("_orig_mod")
+    return model if compiled is None else _unwrapped(compiled)
