@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from sidecar.errors import DataError
 from sidecar.loading.encoding import RAW_NAMES
-from sidecar.loading.messages import listed
+from sidecar.loading.messages import ignored_note, listed
 from sidecar.loading.model import LoadedModel
 from sidecar.loading.signature import first_layer, label_key
 from sidecar.loading.source import Chunk, Note
@@ -40,7 +40,7 @@ class Arrays:
             label = label_key(shapes, inputs)
             self._keys = [*inputs, label] if label and shapes[label][:1] == shapes[inputs[0]][:1] else inputs
             if ignored := [key for key in shapes if key not in self._keys]:
-                note(f"Ignored, as the model has no such input: {listed(ignored)}.")
+                note(ignored_note(ignored))
         sizes = {shapes[key][:1] for key in self._keys}
         if len(sizes) != 1 or () in sizes:
             found = listed(f"{key} is {list(shapes[key])}" for key in self._keys)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from sidecar.errors import DataError
-from sidecar.loading.messages import failing_as, listed
+from sidecar.loading.messages import failing_as, ignored_note, listed
 from sidecar.loading.signature import Signature, label_key
 
 BATCH_SIZE = 64
@@ -72,7 +72,7 @@ class Binder:
         matched = self.signature.match(batch.keys())
         label = label_key(batch.keys(), matched.values())
         if ignored := [key for key in batch if key not in matched.values() and key != label]:
-            note(f"Ignored, as the model has no such input: {listed(ignored)}.")
+            note(ignored_note(ignored))
         args, kwargs = self.signature.arrange({name: batch[key] for name, key in matched.items()})
         return Batch(args, kwargs, _labels(batch[label]) if label else None)
 

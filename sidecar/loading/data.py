@@ -1,7 +1,7 @@
 """DATA -> batches for one model, streamed."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +15,20 @@ from sidecar.errors import DataError, OptionError
 from sidecar.loading import arrays, code
 from sidecar.loading.batches import BATCH_SIZE, Batch, batched
 from sidecar.loading.encoding import RAW_NAMES
+from sidecar.loading.images import Images
 from sidecar.loading.messages import RowError, failing_as
 from sidecar.loading.model import LoadedModel
-from sidecar.loading.source import Chunk, Source
+from sidecar.loading.source import Chunk, Note, Source
+from sidecar.loading.tables import Table
+from sidecar.loading.text import JsonLines, Text
 
 _FORMS = ".npy, .npz, .safetensors, .pt, .csv, .tsv, .txt or .jsonl, a folder of images, or file.py:NAME"
+_READERS: dict[str, Callable[[Path, LoadedModel, Note], Source]] = {
+    **dict.fromkeys(arrays.SUFFIXES, arrays.Arrays),
+    **dict.fromkeys((".csv", ".tsv"), Table),
+    **dict.fromkeys((".jsonl", ".ndjson"), JsonLines),
+    ".txt": Text,
+}
 
 
 class Data:
@@ -53,14 +62,14 @@ class Data:
 
     def _open(self) -> Source:
         path = Path(self._spec)
-        suffix = path.suffix.lower()
         if code.is_reference(self._spec):
             return _Code(self._spec)
         if not path.exists():
             raise DataError(f"{path} does not exist")
-        if suffix in arrays.SUFFIXES:
-            return arrays.Arrays(path, self._model, self._note)
-        raise DataError(f"{path} is not a kind of DATA, which is {_FORMS}")
+        reader = Images if path.is_dir() else _READERS.get(path.suffix.lower())
+        if reader is None:
+            raise DataError(f"{path} is not a kind of DATA, which is {_FORMS}")
+        return reader(path, self._model, self._note)
 
     def _bind(self, chunk: Chunk) -> Batch:
         try:

@@ -3,6 +3,7 @@
 import inspect
 import io
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -109,6 +110,7 @@ def _image(row: int, item: Any) -> "Image":
         from PIL import Image, ImageOps
 
     try:
+        item = item.read_bytes() if isinstance(item, Path) else item
         image = item if isinstance(item, Image.Image) else Image.open(io.BytesIO(item), formats=_IMAGE_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise RowError(row, "image", f"is {image.width}x{image.height}; the limit is {MAX_PIXELS:,} pixels")

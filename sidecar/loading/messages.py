@@ -30,6 +30,10 @@ def listed(names: Iterable[object], most: int = 6) -> str:
     return ", ".join(shown[:most]) + more if shown else "nothing"
 
 
+def ignored_note(keys: Iterable[str]) -> str:
+    return f"Ignored, as the model has no such input: {listed(key or '(unnamed)' for key in keys)}."
+
+
 @contextmanager
 def failing_as(kind: type[SidecarError], what: str) -> Iterator[None]:
     """Turn whatever a user's code or file makes a library raise into `kind`."""

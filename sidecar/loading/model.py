@@ -38,7 +38,9 @@ class LoadedModel:
     padding_side: str = "right"
     output_kind: str | None = None
     """What the output is, where the model's configuration tells."""
-    example_inputs: Any = None
+    label_numbers: dict[str, int] = field(default_factory=dict)
+    """Class name -> its index, likewise."""
+    example_inputs: Batch | None = None
     cast_to: torch.dtype | None = None
 
     @cached_property
@@ -80,6 +82,14 @@ class LoadedModel:
             raise DataError(f"expected the same number of rows in each input, and at least one, but {found}")
         encoded = self.encoder(raw)
         return {name: encoded[key] for name, key in self.binder.signature.match(encoded).items()}
+
+    def label_number(self, label: Any) -> float | None:
+        """A label as a file spells it -> a class index or a target; None if it is neither."""
+        try:
+            number = float(self.label_numbers.get(str(label), label))
+        except (TypeError, ValueError, OverflowError):
+            return None
+        return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
     def bind(self, inputs: Mapping[str, Tensor]) -> Batch:
         return self.binder.bind(inputs)

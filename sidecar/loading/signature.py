@@ -13,7 +13,7 @@ from sidecar.loading.messages import listed
 
 LABEL_NAMES = ("labels", "label", "targets", "target", "y")
 # Optional parameters that would change what the model returns, instead of feeding it.
-_NOT_INPUTS = {"labels", "label", "targets", "target", "past_key_values", "use_cache", "return_dict"}
+_NOT_INPUTS = {"labels", "label", "targets", "target", "past_key_values", "cache", "use_cache", "return_dict"}
 _NOT_INPUTS |= {"output_attentions", "output_hidden_states", "logits_to_keep", "start_positions", "end_positions"}
 
 
