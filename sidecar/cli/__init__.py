@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from sidecar import __version__
+from sidecar.cli import baseline, check, export
 from sidecar.errors import SidecarError
 
 app = typer.Typer(
@@ -17,6 +18,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+for command in (baseline.baseline, check.check, export.export):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

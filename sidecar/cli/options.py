@@ -1,5 +1,6 @@
 """Options that several commands share. Each is also a SIDECAR_* environment variable."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +18,9 @@ class Level(StrEnum):
     warning = "warning"
     critical = "critical"
 
+    def is_met_by(self, findings: Iterable[Any]) -> bool:
+        return any(finding.severity in (self, Level.critical) for finding in findings)
+
 
 class Scores(StrEnum):
     auto = "auto"
@@ -26,15 +30,14 @@ class Scores(StrEnum):
     regression = "regression"
 
 
-Model = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL",
-        envvar="SIDECAR_MODEL",
-        show_default=False,
-        help="file.py:NAME, package.module:NAME, a .pt2 file, hf:NAME or a Hugging Face folder.",
-    ),
-]
+_MODEL = typer.Argument(
+    metavar="MODEL",
+    envvar="SIDECAR_MODEL",
+    show_default=False,
+    help="file.py:NAME, package.module:NAME, a .pt2 file, hf:NAME or a Hugging Face folder.",
+)
+Model = Annotated[str, _MODEL]
+OptionalModel = Annotated[str | None, _MODEL]
 Weights = Annotated[Path | None, option("--weights", "A safetensors file or a checkpoint to load.", "FILE", "Model")]
 Device = Annotated[str | None, option("--device", "Where the model runs; by default CUDA if present.", None, "Model")]
 Dtype = Annotated[str | None, option("--dtype", "float32, float16, bfloat16 or float64.", None, "Model")]
@@ -58,4 +61,5 @@ Policy = Annotated[Path | None, option("--policy", "A file of limits and mutes."
 Output = Annotated[Path, option("--output", "The file to write.", "FILE")]
 Json = Annotated[bool, option("--json", "Print the report as JSON, and nothing else, on standard output.")]
 Html = Annotated[Path | None, option("--html", "Also write the report as one self-contained page.", "FILE")]
+AllLayers = Annotated[bool, option("--all-layers", "Show every layer in the table, however many.")]
 FailOn = Annotated[Level, option("--fail-on", "Exit with status 1 on a finding of this severity or above.")]

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+WITH_DEPLOY_TOOLS := PATH="$(CURDIR)/.tools/deploy/bin:$$PATH"
+
+.PHONY: help demo test test-slow test-deploy test-cuda lint tools
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F '|' '{ printf "make %-12s %s\n", $$1, $$2 }'
+
+demo: .venv/.installed ## Train a small model, serve it, break one layer, and see it named
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/sidecar demo $(ARGS)
+
+test: .venv/.installed-dev tools ## Run the tests; ARGS goes to pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -ra $(ARGS)
+
+test-slow: .venv/.installed-dev tools ## Run the tests that download large models or build environments
+	$(BIN)/pytest -m slow --ignore tests/deploy -ra $(ARGS)
+
+test-deploy: .venv/.installed-dev tools .tools/deploy/bin/helm ## Check the chart and manifests on a real API server
+	CI=true $(WITH_DEPLOY_TOOLS) $(BIN)/pytest -m slow tests/deploy -ra $(ARGS)
+
+test-cuda: ## Run the CUDA tests and benchmarks with the Python at hand, installing nothing
+	python3 benchmarks/cuda.py
+
+lint: .venv/.installed-dev ## Check formatting, style and types
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+tools: ## Unpack Prometheus, Alertmanager and Fashion-MNIST into .tools/, if they are missing
+	@scripts/provide-tools.sh
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev]'
+	@touch $@ .venv/.installed
+
+.tools/deploy/bin/helm:
+	@command -v micromamba > /dev/null || { echo "This needs micromamba: https://mamba.readthedocs.io" >&2; exit 1; }
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/deploy" --channel conda-forge \
+		kubernetes-helm kubernetes-server kubernetes-client etcd docker-compose
