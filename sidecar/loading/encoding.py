@@ -97,7 +97,7 @@ def decode(name: str, row: int, item: Any) -> "str | Image":
 
 def _text(name: str, row: int, item: Any) -> str:
     if not isinstance(item, str | bytes | bytearray | memoryview):
-        raise RowError(row, name, f"is {type(item).__name__}, not a string")
+        raise RowError(row, name, "is missing" if item is None else f"is {type(item).__name__}, not a string")
     try:
         # A str can hold half of a surrogate pair, which no tokenizer accepts.
         return str(item.encode() if isinstance(item, str) else item, "utf-8")

@@ -1,5 +1,6 @@
 """MODEL -> a module in eval mode on its device, and what it takes to feed it."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -88,6 +89,8 @@ class LoadedModel:
         try:
             number = float(self.label_numbers.get(str(label), label))
         except (TypeError, ValueError, OverflowError):
+            return None
+        if not math.isfinite(number):
             return None
         return int(number) if number.is_integer() and abs(number) < 2**53 else number
 

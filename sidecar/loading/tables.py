@@ -26,6 +26,7 @@ _DELIMITERS = "\t;|,"
 _HEAD_ROWS = 50
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(("", "na", "n/a", "#n/a", "null", "none"), math.nan)
 _NUMBER_LIKE = re.compile(r"[-+\u2212]?([\d.,][\d.,'\s]*(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
+_TOTAL = re.compile(r"((sub|grand )?totals?|sum|average):?", re.IGNORECASE)
 _AMBIGUOUS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}'\s]\d{{3}})+([{mark}]\d*)?") for mark, other in (".,", ",.")
@@ -34,7 +35,7 @@ _GROUPED = {
 
 class Table:
     def __init__(self, path: Path, model: LoadedModel, note: Note) -> None:
-        self._path, self._model = path, model
+        self._path, self._model, self._note = path, model, note
         csv.field_size_limit(MAX_LINE)
         self._delimiter = self._find_delimiter()
         head = list(islice(self._rows(), _HEAD_ROWS))
@@ -53,15 +54,17 @@ class Table:
         if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
             raise at(path, self._first_line - 1, f"there are two columns named {repeated[0]}")
 
-        self._columns = self._choose(names)
-        taken = {index for indices in self._columns.values() for index in indices}
+        body = [cells for number, cells in head if number >= self._first_line]
+        self._columns = self._choose(names, _wordy_columns(body))
+        self._taken = taken = sorted({index for indices in self._columns.values() for index in indices})
         label = label_key(names, [names[index] for index in taken if names])
         self._label = names.index(label) if label else None
         if label:
             note(f"The column {label} is taken as labels.")
-        if ignored := [name for index, name in enumerate(names) if index not in taken and name != label]:
+        titles = names or [f"column {index + 1}" for index in range(self._width)]
+        if ignored := [titles[index] for index in sorted(set(range(self._width)) - {*taken, self._label})]:
             note(ignored_note(ignored))
-        self._mark = "." if self._is_text else self._find_decimal_mark(sorted(taken))
+        self._mark = "." if self._is_text else self._find_decimal_mark()
         self.rows = sum(1 for _ in self._body())
 
     def chunks(self, size: int) -> Iterator[Chunk]:
@@ -108,9 +111,14 @@ class Table:
                 continue
             if not _filled_width(cells) <= self._width <= len(cells):
                 raise at(self._path, number, f"expected {self._width} columns, but found {len(cells)}")
-            yield number, cells
+            if 0 not in self._taken and self._label != 0 and _TOTAL.fullmatch(cells[0]):
+                self._note(f"Rows of totals in {self._path} are left out.")
+            elif self._is_text and not any(cells[index] for index in self._taken):
+                self._note(f"Rows with no text in {self._path} are left out.")
+            else:
+                yield number, cells
 
-    def _choose(self, names: list[str]) -> dict[str, list[int]]:
+    def _choose(self, names: list[str], wordy: set[int]) -> dict[str, list[int]]:
         """Input name -> its columns."""
         model, required = self._model, self._model.required_inputs
         if self._is_text:
@@ -119,17 +127,18 @@ class Table:
             return {name: [names.index(key)] for name, key in text_inputs(names, model).items()}
         if len(required) > 1:
             return {name: [names.index(key)] for name, key in model.binder.signature.match(names).items()}
+        features = [index for index in range(self._width) if index not in wordy and (not names or names[index])]
         # A column named y or id is a feature after all, if the first layer needs it.
-        if not names or (all(names) and getattr(first_layer(model.module), "in_features", None) == len(names)):
-            return {required[0]: list(range(self._width))}
-        if not (features := [index for index, name in enumerate(names) if is_input(name)]):
-            raise DataError("there are only labels and row names, and no column of inputs")
+        if names and getattr(first_layer(model.module), "in_features", None) != len(features):
+            features = [index for index in features if is_input(names[index])]
+        if not features:
+            raise DataError("no column holds numbers for the model's input; for text, give --preprocess file.py:NAME")
         return {required[0]: features}
 
-    def _find_decimal_mark(self, indices: list[int]) -> str:
+    def _find_decimal_mark(self) -> str:
         doubtful = None
         for number, cells in self._body():
-            for cell in (cells[index] for index in indices):
+            for cell in (cells[index] for index in self._taken):
                 marks = [char for char in cell if char in ".,"] if _NUMBER_LIKE.fullmatch(cell) else []
                 if marks and _AMBIGUOUS.fullmatch(cell):
                     if marks == [","] or self._delimiter == ";":
@@ -178,6 +187,14 @@ def _filled_width(cells: list[str]) -> int:
 
 def _is_number(cell: str) -> bool:
     return bool(_NUMBER_LIKE.fullmatch(cell)) or (cell != "" and cell.lower() in _WORDS)
+
+
+def _wordy_columns(rows: list[list[str]]) -> set[int]:
+    """Those with words and never a digit, such as names or remarks."""
+    cells = [(index, cell) for row in rows for index, cell in enumerate(row) if cell]
+    return {index for index, _ in cells} - {
+        index for index, cell in cells if _is_number(cell) or re.search(r"\d", cell)
+    }
 
 
 def _is_title(cells: list[str]) -> bool:

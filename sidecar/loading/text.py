@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sidecar.errors import DataError
-from sidecar.loading.columns import text_inputs, typed
+from sidecar.loading.columns import is_input, text_inputs, typed
 from sidecar.loading.messages import ignored_note, listed
 from sidecar.loading.model import LoadedModel
 from sidecar.loading.signature import label_key
@@ -121,7 +121,7 @@ class JsonLines:
             if texts and not named and ("text" in model.raw_inputs or ("text" in row and not arrays)):
                 names = text_inputs(texts, model)
             else:
-                names = model.binder.signature.match(arrays or row)
+                names = model.binder.signature.match(arrays or [key for key in row if is_input(key)])
         except DataError as error:
             raise at(self._path, number, str(error)) from error
         if ignored := [key for key in row if key not in (*names.values(), label_key(row, names.values()))]:
