@@ -12,7 +12,7 @@ Role = Literal["input", "layer", "output"]
 
 # The last axis of `Observation.sums`. COUNT, MEAN and M2 (the centred sum of squares) cover finite values only.
 COUNT, MEAN, M2, FLAT, NONFINITE = range(5)
-# The first axis of `Observation.channels`. FIRED counts the samples with a value outside the flat region.
+# The first axis of `Observation.channels`. FIRED counts the samples that were not wholly on one flat side.
 LOW, HIGH, FIRED = range(3)
 
 

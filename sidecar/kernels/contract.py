@@ -1,0 +1,57 @@
+"""What every kernel takes and gives.
+
+It takes a tensor seen as [sample, channel, position], an optional [sample, position] mask of the positions to keep,
+and an activation's flat bounds. It fills a row of `sums`, [samples, FIELDS], and a run of `channels`, [3, channels].
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sidecar.records.observation import COUNT, M2, MEAN, NONFINITE, Floats
+
+Flat = tuple[float, float] | None
+DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+# A kernel sums x - SHIFT and its square, in the places where `centre` leaves the mean and M2. A shift near the
+# mean keeps float32 accurate at mean 1000 and std 0.1, and sums about one shift simply add.
+S1, S2 = MEAN, M2
+MINUS_INF, SHIFT = 5, 6
+FIELDS = 7
+
+# Squares of differences between these sizes neither overflow nor vanish in float32.
+SMALLEST_SPREAD, LARGEST_SPREAD = 1e-15, 1e15
+# The most that S2 may exceed M2 by, before float32 sums no longer give the std within 0.1%.
+MOST_CANCELLATION = 300.0
+
+
+class View(NamedTuple):
+    samples: int
+    channels: int
+    positions: int
+    sample_stride: int
+    channel_stride: int
+    position_stride: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "View":
+        return cls(*tensor.shape, *tensor.stride())
+
+    def apply(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().as_strided(self[:3], self[3:])
+
+
+def centre(raw: Floats, maskable: np.ndarray) -> Floats:
+    """Kernels' sums as an Observation's: [layers, samples, FIELDS] -> [layers, samples, 5].
+
+    In the layers marked `maskable`, a -inf beside finite values is a mask and no fault.
+    """
+    sums = raw[..., : NONFINITE + 1].copy()
+    with np.errstate(over="ignore", invalid="ignore"):
+        offset = raw[..., S1] / np.maximum(raw[..., COUNT], 1)
+        sums[..., MEAN] = raw[..., SHIFT] + offset
+        sums[..., M2] = np.fmax(raw[..., S2] - raw[..., S1] * offset, 0)
+    sums[..., NONFINITE] -= raw[..., MINUS_INF] * (maskable[:, None] & (raw[..., COUNT] > 0))
+    return sums

@@ -1,0 +1,199 @@
+"""The fused CPU kernel. It reads a tensor from memory once, in blocks that stay in the core's cache."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numba import njit, types
+
+from sidecar.kernels.compiler import Compiler
+from sidecar.kernels.contract import FIELDS, MOST_CANCELLATION, S1, S2, SHIFT, SMALLEST_SPREAD
+from sidecar.kernels.intrinsics import LANES, TAGS, add32, extremes, kept, read, real
+from sidecar.records.observation import COUNT, FIRED, FLAT, HIGH, LOW
+
+_BLOCK = 4096
+# Full fastmath would assume that there is no NaN, and finding them is the point.
+_inner = njit(fastmath={"reassoc", "nsz", "contract"}, error_model="numpy", no_cpython_wrapper=True, forceinline=True)
+
+
+@njit(fastmath={"nsz"}, no_cpython_wrapper=True, forceinline=True)
+def _offset(value: Any, shift: Any) -> Any:
+    # Kept from the reassociating callers, which would be free to subtract the shift after summing.
+    return value - shift
+
+
+@_inner
+def _moments(tag: Any, x: int, start: int, count: int, shift: Any, flat: bool, lo: Any, hi: Any, out: Any) -> None:
+    for block in range(start, start + count, _BLOCK):
+        size = min(_BLOCK, start + count - block)
+        s1 = s2 = real(tag, 0)
+        in_flat = np.int32(0)
+        if flat:
+            for i in range(size):
+                value = read(tag, x, block + i)
+                offset = _offset(value, shift)
+                s1 += offset
+                s2 += offset * offset
+                in_flat = add32(in_flat, (value <= lo) | (value >= hi))
+        else:
+            for i in range(size):
+                offset = _offset(read(tag, x, block + i), shift)
+                s1 += offset
+                s2 += offset * offset
+        out[COUNT] += size
+        out[S1] += s1
+        out[S2] += s2
+        out[FLAT] += in_flat
+
+
+@_inner
+def _widen(tag: Any, x: int, start: int, rows: int, stride: int, low: Any, high: Any) -> None:
+    """Stretch each channel's range over up to four rows, whose channels are adjacent."""
+    second, third, fourth = min(1, rows - 1) * stride, min(2, rows - 1) * stride, (rows - 1) * stride
+    for c in range(len(low)):
+        a, b = read(tag, x, start + c), read(tag, x, start + second + c)
+        d, e = read(tag, x, start + third + c), read(tag, x, start + fourth + c)
+        low[c] = _less(_less(_less(a, b), _less(d, e)), low[c])
+        high[c] = _more(_more(_more(a, b), _more(d, e)), high[c])
+
+
+@_inner
+def _less(a: Any, b: Any) -> Any:
+    return a if a < b else b
+
+
+@_inner
+def _more(a: Any, b: Any) -> Any:
+    return a if a > b else b
+
+
+@_inner
+def _median(a: Any, b: Any, c: Any) -> Any:
+    return _more(_less(a, b), _less(_more(a, b), c))
+
+
+def _reduce(
+    tag: Any,
+    x: int,
+    samples: int,
+    width: int,
+    positions: int,
+    sample_stride: int,
+    channel_stride: int,
+    position_stride: int,
+    mask: int,
+    flat: bool,
+    flat_low: float,
+    flat_high: float,
+    sums: Any,
+    row: int,
+    channels: Any,
+    slot: int,
+) -> bool:
+    """Each sample must be dense: see `fits`. Returns False where float32 sums will not do, as for any NaN."""
+    lo, hi, inf = real(tag, flat_low), real(tag, flat_high), real(tag, math.inf)
+    scratch = np.full((5, width), inf)
+    low, high, fired, sample_low, sample_high = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
+    for c in range(width):
+        high[c], fired[c], sample_high[c] = -inf, 0, -inf
+    squares = 0.0
+    for s in range(samples):
+        out, base = sums[row, s], s * sample_stride
+        for field in range(FIELDS):
+            out[field] = 0
+        first = 0
+        while mask and first < positions and not kept(mask, s * positions + first):
+            first += 1
+        if first == positions:
+            continue
+        start = base + first * position_stride
+        span = width if mask else width * positions
+        shift = _median(read(tag, x, start), read(tag, x, start + span // 2), read(tag, x, start + span - 1))
+        out[SHIFT] = shift
+        if positions == 1:
+            _moments(tag, x, base, width, shift, flat, lo, hi, out)
+            if s % 4 == 3 or s == samples - 1 or mask:
+                rows = 1 if mask else s % 4 + 1
+                _widen(tag, x, base - (rows - 1) * sample_stride, rows, sample_stride, low, high)
+            if flat:
+                for c in range(width):
+                    value = read(tag, x, base + c)
+                    fired[c] += real(tag, (value > lo) & (value < hi))
+        else:
+            if position_stride == 1 and positions >= LANES and not mask:
+                group = max(1, _BLOCK // positions)
+                for c0 in range(0, width, group):
+                    rows = min(group, width - c0)
+                    _moments(tag, x, base + c0 * positions, rows * positions, shift, flat, lo, hi, out)
+                    for c in range(c0, c0 + rows):
+                        sample_low[c], sample_high[c] = extremes(tag, x, base + c * positions, positions)
+            else:
+                p, group = first, max(4, _BLOCK // width // 4 * 4)
+                while p < positions:
+                    rows = 0
+                    while rows < group and p + rows < positions and (not mask or kept(mask, s * positions + p + rows)):
+                        rows += 1
+                    _moments(tag, x, base + p * width, rows * width, shift, flat, lo, hi, out)
+                    for r in range(0, rows, 4):
+                        _widen(tag, x, base + (p + r) * width, min(4, rows - r), width, sample_low, sample_high)
+                    p += max(rows, 1)
+            for c in range(width):
+                low[c], high[c] = _less(sample_low[c], low[c]), _more(sample_high[c], high[c])
+                fired[c] += real(tag, flat & (sample_high[c] > lo) & (sample_low[c] < hi))
+                sample_low[c], sample_high[c] = inf, -inf
+        squares += out[S2]
+        if not (out[S2] < math.inf and out[S2] <= MOST_CANCELLATION * (out[S2] - out[S1] ** 2 / out[COUNT])):
+            return False
+    for c in range(width):
+        channels[LOW, slot + c], channels[HIGH, slot + c], channels[FIRED, slot + c] = low[c], high[c], fired[c]
+    if squares < SMALLEST_SPREAD**2 * samples * width * positions:
+        # Either the tensor is constant, or its squares vanished.
+        for c in range(width):
+            if low[c] != high[c] or low[c] != low[0]:
+                return squares == 0 and width * positions == 1
+    return True
+
+
+def _any_bad(tag: Any, x: int, count: int, floor: float) -> bool:
+    """Whether a dense tensor holds NaN, +inf, or a value under `floor`."""
+    bad, least, inf = False, real(tag, floor), real(tag, math.inf)
+    for i in range(count):
+        value = read(tag, x, i)
+        bad |= not (value < inf) or value < least
+    return bad
+
+
+class Kernels(NamedTuple):
+    reduce: Callable[..., bool]
+    any_bad: Callable[..., bool]
+
+
+def fits(view: tuple[int, ...], masked: bool) -> bool:
+    """Whether each sample is dense, as [position, channel] or as [channel, position]."""
+    _, width, positions, _, channel_stride, position_stride = view
+    if (width == 1 or channel_stride == 1) and (positions == 1 or position_stride == width):
+        return True
+    return not masked and positions >= LANES and position_stride == 1 and channel_stride == positions
+
+
+def _compile(function: Callable[..., bool], *arguments: Any, nogil: bool) -> Callable[..., bool]:
+    dispatcher = njit(nogil=nogil, error_model="numpy")(function)
+    with contextlib.suppress(RuntimeError):  # no folder is writable
+        dispatcher.enable_caching()
+    # The entry point skips numba's type dispatch, which costs more than a small layer's reduction.
+    return dispatcher.compile(arguments)
+
+
+def _build(dtype: torch.dtype) -> Kernels:
+    tag, integer, number = TAGS[dtype], types.int64, types.float64
+    outputs = number[:, :, ::1], integer, number[:, ::1], integer
+    return Kernels(
+        _compile(_reduce, tag, *[integer] * 8, types.boolean, number, number, *outputs, nogil=True),
+        _compile(_any_bad, tag, integer, integer, number, nogil=False),
+    )
+
+
+compiler = Compiler(_build)

@@ -1,0 +1,188 @@
+"""How to read a layer's tensor: which axes are samples, channels and positions, and where its mask lies."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sidecar.kernels import Flat, View
+from sidecar.probe.call import Call
+from sidecar.probe.sites import Site
+from sidecar.records import Layer
+
+MOST_CHANNELS = 1 << 19
+# In an encoder-decoder: the layers that run over the source, cross-attention's keys and values among them.
+_SOURCE_SIDE = re.compile(r"encoder(?!_attn)|(encoder_attn|EncDecAttention|cross\w*)\.(self\.)?[kv]|(^|\.)shared$|src")
+_LOOK_BACK = 12
+
+Shape = tuple[int, ...]
+
+
+@dataclass(slots=True)
+class Plan:
+    key: tuple[Any, ...]
+    site: Site
+    layer: Layer
+    shape: Shape
+    """With flattened tokens unfolded to [samples, positions, ...]."""
+    sample_axis: int | None
+    channel_axis: int | None
+    slots: int
+    view: View | None
+    """None when the tensor must be copied to be read."""
+    mask: str | None
+    """The attribute of the Call that holds it."""
+    mask_axes: Shape
+    flat: Flat
+
+    @property
+    def position_axes(self) -> list[int]:
+        return [axis for axis in range(len(self.shape)) if axis not in (self.sample_axis, self.channel_axis)]
+
+    def rearrange(self, tensor: Tensor) -> Tensor:
+        """A copy as [sample, channel, position]."""
+        samples = 1 if self.sample_axis is None else self.shape[self.sample_axis]
+        order = [axis for axis in (self.sample_axis, *self.position_axes, self.channel_axis) if axis is not None]
+        width = 1 if self.channel_axis is None else self.shape[self.channel_axis]
+        return tensor.detach().reshape(self.shape).permute(order).reshape(samples, -1, width).transpose(1, 2)
+
+    def spread(self, mask: Tensor) -> Tensor:
+        """A [samples, length] mask over all of this tensor's positions."""
+        sizes = [self.shape[axis] for axis in self.position_axes]
+        if len(sizes) == 1:
+            return mask
+        spread = mask.new_ones(())
+        for along in self.mask_axes:
+            spread = spread & mask.view(len(mask), *(-1 if axis == along else 1 for axis in self.position_axes))
+        return spread.expand(len(mask), *sizes).reshape(len(mask), -1).contiguous()
+
+
+def channel_axis(site: Site, shape: Shape, dtype: torch.dtype, earlier: Sequence[Plan]) -> int | None:
+    rank = len(shape)
+    if rank not in site.channel_axes:
+        axis = site.traits.axis
+        if site.role == "input" and not dtype.is_floating_point and rank <= 2:
+            site.channel_axes[rank] = None
+        elif axis is not None and -rank <= axis < rank:
+            site.channel_axes[rank] = axis % rank
+        else:
+            site.channel_axes[rank] = _inherit(shape, earlier[-_LOOK_BACK:] if site.role == "layer" else ())
+    return site.channel_axes[rank]
+
+
+def _inherit(shape: Shape, earlier: Sequence[Plan]) -> int | None:
+    """The channel axis of the latest layer that this tensor can have come from."""
+    if len(shape) < 2:
+        return 0 if earlier and earlier[-1].key[0] == shape and earlier[-1].channel_axis == 0 else None
+    for plan in reversed(earlier):
+        before = plan.key[0]
+        axis = plan.site.channel_axes.get(len(before))
+        if axis is None or plan.site.role != "layer":
+            continue
+        if len(before) == len(shape) and all(shape[i] == size for i, size in enumerate(before) if i != axis):
+            return axis
+        if shape[1:].count(before[axis]) == 1:
+            return shape.index(before[axis], 1)
+    # Maps are channels-first, unless they look like a picture stored as height x width x colour.
+    return 1 if len(shape) > 3 and not (shape[-1] in (1, 3, 4) and shape[1] > 4 and not earlier) else len(shape) - 1
+
+
+def make_plan(site: Site, key: tuple[Any, ...], call: Call, earlier: Sequence[Plan], time_major: bool) -> Plan:
+    """`key` is the tensor's shape, strides and dtype, the dtype that it was read from, and the call's context."""
+    shape, strides, dtype, source_dtype = tuple(key[0]), key[1], key[2], key[3]
+    channel = channel_axis(site, shape, source_dtype, earlier)
+    side = "decoder_mask" if call.sides and not _SOURCE_SIDE.search(site.name) else "mask"
+    if site.role == "input":
+        side = "decoder_mask" if site.name.startswith(("decoder_", "tgt")) else "mask"
+    mask = getattr(call, side)
+    length = call.length if mask is None else mask.shape[1]
+    if len(shape) == 2 and channel == 1 and length and length > 1 and shape[0] == call.samples * length:
+        shape, strides, channel = (call.samples, length, shape[1]), (strides[0] * length, *strides), 2
+        time_major = False
+    sample = _sample_axis(site, shape, channel, call, length, time_major)
+    if channel is not None and channel == sample:
+        channel = None
+
+    mask_axes: Shape = ()
+    if mask is not None and site.masked and sample is not None:
+        mask_axes = tuple(axis for axis, size in enumerate(shape) if size == length and axis not in (sample, channel))
+        if len(shape) == 4 and shape[2:] == (length, length) and "Softmax" in site.kind:
+            mask_axes, site.channels = (2, 3), 0
+        elif mask_axes:
+            mask_axes = mask_axes[-1:] if len(shape) == 4 and shape[1] != length else mask_axes[:1]
+        elif site.role != "layer" and channel is not None and shape[channel] == length and len(shape) == 2:
+            # A waveform, or a score for each token.
+            mask_axes, site.channels = (channel,), 0
+        elif math.prod(size for axis, size in enumerate(shape) if axis not in (sample, channel)) > 1:
+            # It has positions of its own, such as image patches. A later match in length would be chance.
+            site.masked = site.role != "layer"
+    width = 0 if channel is None or shape[channel] > MOST_CHANNELS else shape[channel]
+    site.channels = width if site.channels in (None, width) else 0
+    channel = channel if site.channels else None
+
+    flat = _rounded(site.flat, dtype) if site.traits.clamps else site.flat
+    layer = _layer(site.name, site.kind, site.role, site.channels, source_dtype, dtype, flat, site.tied)
+    view = _view(shape, strides, sample, channel, ordered=bool(mask_axes))
+    slots = max(1, site.channels)
+    return Plan(key, site, layer, shape, sample, channel, slots, view, side if mask_axes else None, mask_axes, flat)
+
+
+def _sample_axis(
+    site: Site, shape: Shape, channel: int | None, call: Call, length: int | None, time_major: bool
+) -> int | None:
+    if call.axis is None or not site.tied:
+        return None
+    first = bool(shape) and shape[0] == call.samples and (channel != 0 or site.role != "layer")
+    second = len(shape) >= 2 and shape[1] == call.samples and channel != 1
+    if second and (not first or time_major or site.traits.time_major) and (shape[0] == length or call.axis == 1):
+        return 1
+    if second and len(shape) == 3 and (site.traits.time_major or (time_major and not first)):
+        return 1
+    site.tied = first
+    return 0 if first else None
+
+
+@lru_cache(4096)
+def _view(shape: Shape, strides: Shape, sample: int | None, channel: int | None, ordered: bool) -> View | None:
+    positions = [(shape[i], strides[i]) for i in range(len(shape)) if i not in (sample, channel) and shape[i] > 1]
+    if not ordered:
+        positions.sort(key=lambda axis: -axis[1])
+    if any(outer[1] != inner[0] * inner[1] for outer, inner in zip(positions, positions[1:], strict=False)):
+        return None
+    samples, sample_stride = (1, 0) if sample is None else (shape[sample], strides[sample])
+    count, stride = math.prod(size for size, _ in positions), positions[-1][1] if positions else 1
+    width, channel_stride = (1, count) if channel is None else (shape[channel], strides[channel])
+    return View(samples, width, count, sample_stride, channel_stride, stride)
+
+
+@lru_cache(256)
+def _rounded(flat: tuple[float, float], dtype: torch.dtype) -> Flat:
+    low, high = torch.tensor(flat, dtype=dtype, device="cpu").tolist()
+    return low, high
+
+
+@lru_cache(1 << 14)
+def _layer(
+    name: str, kind: str, role: Any, channels: int, source: torch.dtype, read: torch.dtype, flat: Flat, tied: bool
+) -> Layer:
+    largest = torch.finfo(source if source.is_floating_point else read).max
+    return Layer(name, kind, role, channels, str(source).removeprefix("torch."), largest, flat, tied)
+
+
+def true_batch_axis(call: Call, plans: Sequence[Plan]) -> tuple[int | None, int] | None:
+    """The inputs' batch axis and the number of samples, if the layers show that it is not the first axis."""
+    layers = [plan for plan in plans if plan.site.role == "layer"]
+    if call.axis != 0 or not layers or not call.inputs:
+        return None
+    given, shape = plans[0].key[0], layers[0].key[0]
+    if layers[0].site.traits.axis and layers[0].site.channel_axes[len(shape)] == 0 and len(shape) == len(given):
+        return None, 1
+    for plan in layers:
+        if plan.site.traits.time_major and len(plan.shape) == 3:
+            return (1, given[1]) if plan.shape[:2] == given[:2] and given[0] != given[1] else None
+    return None

@@ -1,0 +1,122 @@
+"""A recorded call whose results may still be on a device, and the joining of such calls into an Observation."""
+
+import itertools
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from sidecar.kernels.contract import centre
+from sidecar.kernels.transfer import Download, Stopwatch
+from sidecar.probe.recording import Recording
+from sidecar.probe.summaries import run_deferred
+from sidecar.records.observation import FIRED, HIGH, LOW, Layout, Observation, pool
+
+_unique_keys = itertools.count(secrets.randbits(62))
+
+
+class Shape:
+    """All that calls which ran the same layers have in common."""
+
+    def __init__(self, recording: Recording) -> None:
+        plans = recording.plans
+        self.rows, self.slots = len(plans), recording.slots
+        self.watched = np.array([plan.site.watched for plan in plans], bool)
+        self.watched_slots = self.watched.repeat([plan.slots for plan in plans])
+        self.maskable = np.array([plan.site.traits.maskable for plan in plans], bool)
+        self.layout = Layout([plan.layer for plan in plans if plan.site.watched])
+
+
+class Pending:
+    def __init__(self, recording: Recording, shape: Shape, stopwatch: Stopwatch) -> None:
+        call = recording.call
+        self.shape, self.stopwatch, self.laps = shape, stopwatch, recording.laps
+        self.samples, self.length, self.decoding = call.samples, call.length, call.decoding
+        self.classes, self.per_sample_scores = recording.classes, recording.per_sample_scores
+        self.summaries = recording.summaries
+        self.host_seconds = recording.seconds
+        self.true_samples: int | None = None
+        """Set when the layers showed that the call's rows were not its samples."""
+        self.time = 0.0
+        self._names = list(self.summaries.done)
+        buffers = [buffer for sheet in recording.sheets.values() for buffer in (sheet.sums, sheet.channels)]
+        self.download = Download([*self.summaries.done.values(), *buffers])
+        self.summaries.done = {}
+        self.size = 8 * (3 * shape.slots + 7 * shape.rows * self.samples) + (40_000 if self.summaries.jobs else 0)
+        """About how many bytes it holds."""
+
+    def joins(self, other: "Pending") -> bool:
+        return (
+            self.shape is other.shape
+            and (self.decoding, self.classes, self.length) == (other.decoding, other.classes, other.length)
+            and self.summaries.shape == other.summaries.shape
+            and self.true_samples is other.true_samples is None
+        )
+
+    def results(self) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        arrays = self.download.arrays()
+        named, buffers = dict(zip(self._names, arrays, strict=False)), arrays[len(self._names) :]
+        rows, slots = self.shape.rows, self.shape.slots
+        if len(buffers) == 2:
+            return buffers[0][:rows], buffers[1][:, :slots], named
+        # Each device filled some of the rows.
+        sums, channels = np.zeros((rows, *buffers[0].shape[1:])), np.zeros((3, slots))
+        channels[LOW], channels[HIGH] = np.inf, -np.inf
+        for part, ranges in zip(buffers[::2], buffers[1::2], strict=True):
+            sums[: len(part)] += part[:rows]
+            _merge_channels(channels[:, : ranges.shape[1]], ranges[:, :slots])
+        return sums, channels, named
+
+
+def _merge_channels(total: np.ndarray, part: np.ndarray) -> np.ndarray:
+    np.minimum(total[LOW], part[LOW], out=total[LOW])
+    np.maximum(total[HIGH], part[HIGH], out=total[HIGH])
+    total[FIRED] += part[FIRED]
+    return total
+
+
+def join(calls: Sequence[Pending]) -> Observation:
+    """One Observation of calls that each `joins` the next. Waits for their devices."""
+    first, shape = calls[0], calls[0].shape
+    raws, ranges, named = zip(*(call.results() for call in calls), strict=True)
+    sums = centre(np.concatenate(raws, 1, dtype=np.float64), shape.maskable)
+    channels = reduce(_merge_channels, ranges[1:], ranges[0].astype(np.float64))
+    if not shape.watched.all():
+        sums, channels = sums[shape.watched], channels[:, shape.watched_slots]
+    if first.true_samples is not None:
+        return _pooled(shape.layout, sums, channels, first.true_samples)
+    if len(calls) > 1 and (untied := [i for i, layer in enumerate(shape.layout.layers) if not layer.tied]):
+        pooled = pool(sums[untied])
+        sums[untied], sums[untied, 0] = 0, pooled
+
+    results = {name: np.concatenate([call[name] for call in named]) for name in named[0]}
+    results |= run_deferred([call.summaries for call in calls])
+    samples = sums.shape[1]
+    lengths = results.pop("lengths", None if first.length is None else np.full(samples, first.length))
+    hashes = [results.pop(name) for name in list(results) if name.startswith("key:")]
+    keys = np.sum(hashes, 0) if hashes else _distinct(samples)
+    observation = Observation(shape.layout, sums, channels, keys, decoding=first.decoding)
+    if lengths is not None:
+        observation.lengths = lengths.astype(np.float64)
+        # Token 0 hashes as padding does, and a decoding step is known by its place as well as its token.
+        observation.keys = keys + lengths.astype(np.int64) * 0x2545F4914F6CDD1D
+    if (scores := results.pop("scores", None)) is not None:
+        observation.classes, observation.entropy = first.classes, scores[:, 0].astype(np.float64)
+        observation.predicted = scores[:, 1].astype(np.int64) if first.per_sample_scores else None
+    observation.sketches = {name: sketch.astype(np.float64) for name, sketch in results.items()}
+    return observation
+
+
+def _distinct(samples: int) -> np.ndarray:
+    """Keys for samples that cannot be told apart by their inputs."""
+    return np.fromiter(_unique_keys, np.int64, samples)
+
+
+def _pooled(layout: Layout, sums: np.ndarray, channels: np.ndarray, samples: int) -> Observation:
+    pooled = np.zeros((len(sums), samples, sums.shape[2]))
+    pooled[:, 0] = pool(sums)
+    channels[FIRED] = np.minimum(channels[FIRED], samples)
+    untied = Layout([replace(layer, tied=False) for layer in layout.layers])
+    return Observation(untied, pooled, channels, _distinct(samples))

@@ -1,0 +1,109 @@
+"""One suite for every kernel. Without a GPU, the Triton kernel runs in Triton's interpreter."""
+
+import math
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from sidecar.kernels.contract import DTYPES
+from sidecar.kernels.sheet import CpuSheet, Sheet
+from sidecar.records.observation import COUNT, M2, MEAN, NONFINITE
+from tests.kernels.reference import assert_matches_float64, reduce_with
+
+RELU, TANH = (0.0, math.inf), (-0.99, 0.99)
+GPU = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(params=["numba", "plain", "triton"])
+def kernel(request):
+    if request.param == "triton":
+        if not find_spec("triton"):
+            pytest.skip("Triton has no build for this platform")
+        from sidecar.kernels.cuda import CudaSheet
+
+        return CudaSheet, GPU
+    return (CpuSheet, "cpu") if request.param == "numba" else (Sheet, GPU)
+
+
+def check(kernel, x, mask=None, flat=None):
+    sheet_type, device = kernel
+    if device != "cpu":
+        x = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device).copy_(x)
+    assert_matches_float64(sheet_type, x, None if mask is None else mask.to(device), flat)
+
+
+def channels_last(x):
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+LAYOUTS = pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["first", "last"])
+
+
+@LAYOUTS
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_dtype_in_both_layouts(kernel, layout, dtype):
+    check(kernel, layout(torch.randn(3, 10, 49).mul(2).tanh().to(dtype)), flat=TANH)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 70, 1), (19, 3, 2), (2, 1, 300), (2, 2, 5000), (1, 300, 9)], ids=str)
+def test_shapes(kernel, layout, shape):
+    check(kernel, layout((torch.randn(shape) - 1).relu()), flat=RELU)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("positions", [1, 20])
+def test_masked_positions_never_count_even_when_nan(kernel, layout, positions):
+    mask = torch.rand(5, positions) < 0.6
+    mask[1], mask[2, 0] = False, False
+    x = torch.randn(5, 12, positions).relu().masked_fill(~mask[:, None], math.nan)
+    check(kernel, layout(x), mask, RELU)
+
+
+@LAYOUTS
+@pytest.mark.parametrize(("mean", "std"), [(1000, 0.1), (0, 9e-12), (0, 1e-30), (0, 1e30), (1e30, 1e27), (3, 0)])
+def test_extreme_scales(kernel, layout, mean, std):
+    check(kernel, layout(torch.randn(2, 16, 200) * std + mean))
+
+
+def test_outliers_where_the_shift_is_taken(kernel):
+    x = torch.randn(1, 4, 4000) * 0.01
+    x.view(-1)[[0, 1, 1999, 2000, 3999, 8000, -1]] = 1e4
+    check(kernel, x)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_nonfinite_values_are_counted_apart(kernel, layout, dtype):
+    x = torch.randn(4, 6, 30).to(dtype)
+    x[0, 0, 0], x[0, 2, 5], x[1, 3, 29], x[2] = math.nan, math.inf, -math.inf, math.nan
+    check(kernel, layout(x), flat=RELU)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_lone_nonfinite_value_is_found(kernel, bad, dtype):
+    x = torch.randn(2, 40, 1).to(dtype)
+    x[1, 17] = bad
+    check(kernel, x)
+
+
+def test_any_strides(kernel):
+    check(kernel, torch.randn(6, 9, 40)[::2, 1:, 1::3], flat=TANH)
+    check(kernel, torch.randn(20, 3, 8).permute(1, 2, 0), flat=TANH)
+
+
+def test_float16_with_std_300_and_its_smallest_values(kernel):
+    check(kernel, (torch.randn(2, 8, 500) * 300).half())
+    check(kernel, (torch.randn(2, 8, 50) * 1e-6).half())
+
+
+def test_1001_bfloat16_ones_are_counted_exactly(kernel):
+    sums, _ = reduce_with(kernel[0], torch.ones(1, 1, 1001, dtype=torch.bfloat16, device=kernel[1]))
+    assert (sums[0, COUNT], sums[0, MEAN], sums[0, M2]) == (1001, 1, 0)
+
+
+def test_minus_infinity_is_a_mask_only_beside_finite_values(kernel):
+    x = torch.tensor([[0, 0, -math.inf], [-math.inf] * 3, [0, math.nan, -math.inf]], device=kernel[1])[..., None]
+    assert reduce_with(kernel[0], x, maskable=True)[0][:, NONFINITE].tolist() == [0, 3, 1]
