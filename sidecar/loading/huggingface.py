@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from sidecar.loading.encoding import Raw, decode, encode_each, example_of
 from sidecar.loading.messages import RowError, failing_as, listed
 from sidecar.loading.model import LoadedModel
 from sidecar.loading.pooling import Repository, SentenceEncoder, SentenceSettings
+from sidecar.loading.weights import State, load_weights
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "tokenizer.model")
 _TOKENIZER_FILES += ("sentencepiece.bpe.model", "spm.model", "source.spm")
@@ -25,7 +27,7 @@ _TOKENIZER_FILES += ("sentencepiece.bpe.model", "spm.model", "source.spm")
 _NO_LIMIT = 10**9
 
 
-def load_pretrained(name: str, dtype: torch.dtype | None) -> LoadedModel:
+def load_pretrained(name: str, weights: Path | None, dtype: torch.dtype | None) -> LoadedModel:
     repository = Repository(name)
     with failing_as(ModelError, f"cannot load {name}"), _quiet():
         sentence = SentenceSettings.read(repository)
@@ -42,12 +44,14 @@ def load_pretrained(name: str, dtype: torch.dtype | None) -> LoadedModel:
         if "pixel_values" in parameters and repository.file(folder, "preprocessor_config.json"):
             processor = transformers.AutoImageProcessor.from_pretrained(name, **options)
         module = SentenceEncoder(model, sentence, repository).to(model.dtype) if sentence else model
+        if weights is not None:
+            load_weights(module, weights, partial(_converted, model))
 
     path = Path(name)
     loaded = LoadedModel(module, (path.resolve() if path.is_dir() else path).name, output_kind=_output_kind(model))
     loaded.label_numbers = {str(label): number for number, label in (model.config.id2label or {}).items()}
     if tokenizer is not None or processor is not None:
-        loaded.encoder = PretrainedEncoder(model, tokenizer, processor, lower=bool(sentence and sentence.lower))
+        loaded.encoder = PretrainedEncoder(model, tokenizer, processor, sentence)
     if tokenizer is not None:
         pads = {"input_ids": tokenizer.pad_token_id, "attention_mask": 0, "token_type_ids": tokenizer.pad_token_type_id}
         loaded.pad_values = {key: value for key, value in pads.items() if key in parameters}
@@ -92,6 +96,16 @@ def _model(name: str, options: dict[str, Any], dtype: torch.dtype | None, bare: 
     return model
 
 
+def _converted(model: Any, state: State) -> State:
+    """The library saves some weights under other names than its modules have, and only it knows which."""
+    options = {"config": model.config, "dtype": model.dtype, "ignore_mismatched_sizes": True}
+    twin, outcome = type(model).from_pretrained(None, state_dict=dict(state), output_loading_info=True, **options)
+    converted = {name: value for name, value in twin.state_dict().items() if name not in outcome["missing_keys"]}
+    # What did not fit is kept in outline, for the caller to refuse.
+    converted |= {name: torch.empty(shape, device="meta") for name, shape, _ in outcome["mismatched_keys"]}
+    return converted | {name: state.get(name, torch.empty(0)) for name in outcome["unexpected_keys"]}
+
+
 def _tokenizer(name: str, options: dict[str, Any], model: Any, sentence: SentenceSettings | None) -> Any:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **options)
     config = model.config.get_text_config()
@@ -129,8 +143,8 @@ def _takes_pairs(model: Any) -> bool:
 
 
 class PretrainedEncoder:
-    def __init__(self, model: Any, tokenizer: Any, processor: Any, lower: bool) -> None:
-        self._tokenizer, self._processor, self._lower = tokenizer, processor, lower
+    def __init__(self, model: Any, tokenizer: Any, processor: Any, sentence: SentenceSettings | None) -> None:
+        self._tokenizer, self._processor, self._sentence = tokenizer, processor, sentence
         texts = () if tokenizer is None else ("text", "text_pair") if _takes_pairs(model) else ("text",)
         self.names: tuple[str, ...] = texts + (() if processor is None else ("image",))
         starts = model.config.is_encoder_decoder and model.can_generate()
@@ -156,7 +170,7 @@ class PretrainedEncoder:
 
     def _tokens(self, raw: Raw) -> dict[str, Tensor]:
         columns = [
-            [self._cased(decode(name, row, item)) for row, item in enumerate(raw[name])]
+            [self._prepared(decode(name, row, item)) for row, item in enumerate(raw[name])]
             for name in ("text", "text_pair")
             if name in raw
         ]
@@ -167,8 +181,8 @@ class PretrainedEncoder:
             raise RowError(row, "text", "is empty")
         return {name: torch.tensor(values) for name, values in tokens.items()}
 
-    def _cased(self, text: Any) -> str:
-        return text.lower() if self._lower else text
+    def _prepared(self, text: Any) -> str:
+        return self._sentence.prepare(text) if self._sentence else text
 
     def _pixels(self, image: Any) -> dict[str, Tensor]:
         encoded = self._processor(images=[image], return_tensors="pt")

@@ -116,10 +116,8 @@ def load_model(
     preprocess: str | None = None,
 ) -> LoadedModel:
     target, cast_to = _device(device), _dtype(dtype)
-    loaded = _open(os.fspath(spec), target, cast_to)
+    loaded = _open(os.fspath(spec), None if weights is None else Path(weights), target, cast_to)
     module = loaded.module
-    if weights is not None:
-        load_weights(module, Path(weights))
     with failing_as(ModelError, f"cannot move the model to {target}"):
         module.to(target)
     try:
@@ -136,12 +134,12 @@ def load_model(
     return loaded
 
 
-def _open(spec: str, device: torch.device, dtype: torch.dtype | None) -> LoadedModel:
+def _open(spec: str, weights: Path | None, device: torch.device, dtype: torch.dtype | None) -> LoadedModel:
     path = Path(spec)
     if spec.startswith("hf:") or os.path.isdir(spec):  # noqa: PTH112 (Path.is_dir raises on an over-long name)
         with failing_as(ModelError, "a Hugging Face model needs the extra `hf` (transformers and pillow)"):
             from sidecar.loading.huggingface import load_pretrained
-        return load_pretrained(spec.removeprefix("hf:"), dtype)
+        return load_pretrained(spec.removeprefix("hf:"), weights, dtype)
     if code.is_reference(spec):
         loaded = LoadedModel(_build(spec), spec.rpartition(":")[2])
     elif not os.path.isfile(spec):  # noqa: PTH113
@@ -158,6 +156,8 @@ def _open(spec: str, device: torch.device, dtype: torch.dtype | None) -> LoadedM
     if dtype is not None:
         with failing_as(ModelError, f"cannot convert {spec} to {dtype}"):
             loaded.module.to(dtype)
+    if weights is not None:
+        load_weights(loaded.module, weights)
     return loaded
 
 

@@ -44,6 +44,9 @@ class SentenceSettings:
     folder: str
     max_length: int | None
     lower: bool
+    prompt: str
+    width: int | None
+    """Where the embedding is cut short, if it is."""
     modes: tuple[str, ...]
     after: tuple[tuple[str, str], ...]
     """The kind and the folder of each step that follows the pooling."""
@@ -64,7 +67,22 @@ class SentenceSettings:
         modes = (modes,) if isinstance(modes, str) else tuple(modes)
         if not modes or not set(modes) <= set(_MODES.values()):
             raise _unsupported(repository, f"the pooling {list(modes)}")
-        return cls(steps[0][1], own.get("max_seq_length"), own.get("do_lower_case", False), modes, tuple(steps[2:]))
+        general = repository.json("", "config_sentence_transformers.json")
+        prompt = general.get("prompts", {}).get(general.get("default_prompt_name"), "")
+        if prompt and not pooling.get("include_prompt", True):
+            raise _unsupported(repository, "a default prompt that is left out of the pooling")
+        return cls(
+            folder=steps[0][1],
+            max_length=own.get("max_seq_length"),
+            lower=own.get("do_lower_case", False),
+            prompt=prompt,
+            width=general.get("truncate_dim"),
+            modes=modes,
+            after=tuple(steps[2:]),
+        )
+
+    def prepare(self, text: str) -> str:
+        return (self.prompt + text).lower() if self.lower else self.prompt + text
 
 
 class SentenceEncoder(nn.Module):
@@ -74,7 +92,7 @@ class SentenceEncoder(nn.Module):
 
     def __init__(self, transformer: Any, settings: SentenceSettings, repository: Repository) -> None:
         super().__init__()
-        self.config, self.modes = transformer.config, settings.modes
+        self.config, self.modes, self.width = transformer.config, settings.modes, settings.width
         self.takes_types = "token_type_ids" in inspect.signature(transformer.forward).parameters
         # Sharing its children, instead of holding it as one, keeps a prefix off every name.
         self._modules, self._parameters = transformer._modules, transformer._parameters
@@ -93,7 +111,8 @@ class SentenceEncoder(nn.Module):
         types = {"token_type_ids": token_type_ids} if self.takes_types else {}
         tokens = vars(self)["transformer"](input_ids=input_ids, attention_mask=attention_mask, **types)[0]
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        return self.after_pooling(torch.cat([pool(tokens, mask, mode) for mode in self.modes], dim=1))
+        pooled = torch.cat([pool(tokens, mask, mode) for mode in self.modes], dim=1)
+        return self.after_pooling(pooled)[:, : self.width]
 
 
 def pool(tokens: Tensor, mask: Tensor, mode: str) -> Tensor:

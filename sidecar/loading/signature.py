@@ -77,5 +77,5 @@ def first_layer(model: nn.Module) -> nn.Module | None:
 def _unwrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
-    compiled = model._modules.get("_orig_mod")
+    compiled = getattr(model, "_orig_mod", None)
     return model if compiled is None else _unwrapped(compiled)

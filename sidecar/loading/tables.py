@@ -86,7 +86,10 @@ class Table:
             return names_text, sum(len(row) == width > 1 for row in rows)
 
         best = max(_DELIMITERS, key=fit)
-        if any(fit(best)):
+        names_text, rows_split = fit(best)
+        # Under a header of one name, what looks like a delimiter is part of a text.
+        lone_name = head and head[0].strip('"\n').isidentifier() and "text" in self._model.raw_inputs
+        if names_text or (rows_split and not lone_name):
             return best
         # One column; or numbers with spaces between them, as numpy.savetxt writes them.
         return "," if "text" in self._model.raw_inputs else " "
@@ -98,7 +101,8 @@ class Table:
         try:
             for cells in reader:
                 cells = [cell.strip() for cell in cells]
-                if any(cells) and not (number == 1 and cells[0].startswith("sep=")):
+                stated = number == 1 and cells and cells[0].startswith("sep=")
+                if any(cells) and not stated and (self._delimiter, cells[0]) != (" ", "#"):
                     yield number, cells
                 number = reader.line_num + 1
         except csv.Error as error:

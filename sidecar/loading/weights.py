@@ -3,7 +3,7 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,14 @@ from torch import Tensor, nn
 from sidecar.errors import ModelError, SidecarError
 from sidecar.loading.messages import failing_as, listed
 
+State = dict[str, Any]
+
 _NESTS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "weights")
 _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
+def load_weights(model: nn.Module, path: Path, convert: Callable[[State], State] | None = None) -> None:
+    """`convert` translates a state dict whose names are not the model's own."""
     if not path.is_file():
         raise ModelError(f"the weights file {path} does not exist")
     with failing_as(ModelError, f"cannot read the weights in {path}"):
@@ -27,6 +30,9 @@ def load_weights(model: nn.Module, path: Path) -> None:
         saved = load_file(path) if is_safetensors else read_checkpoint(path, ModelError)
     own = model.state_dict(keep_vars=True)
     state = _renamed(_unnested(saved, path), own.keys())
+    if convert and not state.keys() <= own.keys():
+        with failing_as(ModelError, f"cannot load the weights in {path}"):
+            state = convert(state)
 
     for name, value in state.items():
         if name in own and _is_sized(own[name]) and isinstance(value, Tensor) and value.shape != own[name].shape:
@@ -63,13 +69,13 @@ def _unnested(saved: Any, path: Path) -> Mapping[str, Any]:
     return _unnested(saved[nest], path) if nest else saved
 
 
-def _renamed(state: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:
+def _renamed(state: Mapping[str, Any], own: Collection[str]) -> State:
     """Undo the prefixes that DataParallel, torch.compile and a trainer's `self.model` put on either side."""
     names = {_WRAPPERS.sub("", name): name for name in own}
 
     def rename(key: str) -> str:
         bare = _WRAPPERS.sub("", key)
-        return key if key in own else names.get(bare) or names.get(_WRAPPERS.sub("", bare.removeprefix("model.")), key)
+        return key if key in own else names.get(bare) or names.get(_WRAPPERS.sub("", bare.removeprefix("model.")), bare)
 
     renamed = {rename(str(key)): value for key, value in state.items()}
     # Two copies of a weight, with and without a prefix, must not overwrite each other.
