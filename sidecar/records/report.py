@@ -71,6 +71,8 @@ class Coverage:
     """Sentences on what is left out, and why."""
     blind: str | None = None
     """Why layers that should be observed are not."""
+    skipped: int = 0
+    """Outputs that the probe could not read."""
 
 
 @dataclass(slots=True)

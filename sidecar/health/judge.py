@@ -1,0 +1,214 @@
+"""Observations in, one verdict out."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sidecar.errors import BaselineError, OptionError
+from sidecar.health import messages
+from sidecar.health.baseline import Baseline
+from sidecar.health.incident import Memory
+from sidecar.health.policy import Policy, PolicyFile
+from sidecar.health.recorder import MIN_SAMPLES, assemble
+from sidecar.health.snapshot import Snapshot
+from sidecar.health.tracker import Tracker
+from sidecar.health.verdict import Verdict
+from sidecar.health.view import View
+from sidecar.health.windows import FAST_SAMPLES, SLOW_FACTOR, SLOW_SAMPLES
+from sidecar.records import Coverage, Finding, ModelInfo, Observation, Report
+from sidecar.records.report import Status
+
+# Overflow in a broken model's statistics is expected, and is reported as a finding.
+_quietly = np.errstate(all="ignore")
+
+
+class Judge:
+    """Not thread-safe. With `live=False` it watches a data set, and every sample has the same say in its baseline."""
+
+    def __init__(
+        self,
+        model: ModelInfo,
+        baseline: Baseline | None = None,
+        window_seconds: float = 30,
+        policy: PolicyFile | None = None,
+        *,
+        live: bool = True,
+    ) -> None:
+        if not 0 < window_seconds < math.inf:
+            raise OptionError(f"the window must be a positive number of seconds, not {window_seconds}")
+        self.model = model
+        self.baseline = baseline
+        self.window_seconds = window_seconds
+        self._policy_file = policy
+        self._live = live
+        self._tracker = Tracker(baseline, window_seconds, live)
+        self._memory = Memory()
+        self._judged_at = -math.inf
+
+    @_quietly
+    def add(self, observation: Observation, now: float) -> None:
+        if not observation.samples:
+            return
+        # What the slow window drops must not depend on whether anybody asks for reports.
+        if self._live and self.baseline and abs(now - self._judged_at) >= self.window_seconds / 2:
+            self._judged_at = now
+            recent = self._tracker.gauges.total(now)
+            if not self._memory.recovered or (recent and recent.odd_samples):
+                self._judge(self.snapshot(now), self._policy(), now)
+        self._tracker.add(observation, now)
+
+    def add_nonfinite(
+        self, now: float, layer: str | None, values: int, from_input: bool, observation: Observation | None = None
+    ) -> None:
+        """An unsampled call answered NaN or infinity. It stays out of the drift statistics."""
+        self._tracker.add_nonfinite(now, layer, values, from_input, observation)
+
+    def note_traffic(self, now: float) -> None:
+        self._tracker.note_traffic(now)
+
+    @_quietly
+    def snapshot(self, now: float) -> Snapshot:
+        return self._tracker.snapshot(now)
+
+    def memory(self) -> bytes:
+        """The incident's labels and the history, for `restore` in another worker's judge."""
+        return self._memory.to_bytes()
+
+    def restore(self, memory: bytes) -> None:
+        self._memory = Memory.from_bytes(memory)
+        self._isolate()
+
+    @_quietly
+    def report(
+        self, now: float, coverage: Coverage, findings: Sequence[Finding] = (), state: Snapshot | None = None
+    ) -> Report:
+        """`findings` come from outside; `state` replaces this judge's own windows."""
+        policy, baseline, recovered = self._policy(), self.baseline, self._memory.recovered
+        view, verdict = self._judge(state or self.snapshot(now), policy, now)
+        if state is None and self._memory.recovered != recovered:
+            view, verdict = self._judge(self.snapshot(now), policy, now)
+        state = view.state
+        enough = self._has_enough(view)
+        found, muted = list(verdict.findings), list(verdict.muted)
+        for finding in (*findings, *self._blind(state, coverage, enough, now)):
+            (muted if policy.mutes_finding(finding.kind, finding.layer, now) else found).append(finding)
+        found = self._memory.dated(found, now)
+        incident = self._memory.incident(found, policy, now)
+        status: Status = incident.severity if incident else "ok" if enough else "unknown"
+        tables = view.tables(policy.limits.deviation)
+        distances = [each.distance for each in (*view.slow, *view.fast) if each.distance is not None]
+        report = Report(
+            status=status,
+            samples=state.gauges.samples,
+            culprit=next((finding.culprit for finding in found if finding.culprit), None),
+            entropy=state.gauges.entropy,
+            findings=found,
+            layers=tables["layer"],
+            inputs=tables["input"],
+            outputs=tables["output"],
+            incident=incident,
+            muted=muted,
+            outputs_moved=view.fast[0].outputs_moved if view.fast else None,
+            drift_distance=distances[0] if distances else None,
+            baseline_entropy=baseline and baseline.entropy,
+            entropy_histogram=state.entropy_histogram.astype(int).tolist() if state.entropy_histogram.any() else [],
+            entropy_ratio_sum=state.entropy_ratio_sum,
+            window_samples={window: state.distinct(window) for window in ("fast", "slow")},
+            window_age_seconds={window: max(0.0, now - at) for window, at in state.starts.items() if at < math.inf},
+            unjudged=_unjudged(view),
+            model=self.model,
+            coverage=coverage,
+            baseline_date=baseline and baseline.date,
+            baseline_fingerprint=baseline and baseline.model.fingerprint,
+            baseline_live=bool(baseline and baseline.live),
+            weights_match=baseline and baseline.model.fingerprint == self.model.fingerprint,
+            policy_error=self._policy_file and self._policy_file.error,
+            time=now,
+            observed_samples=state.observed_samples,
+        )
+        self._memory.note(report, now, self.window_seconds / 2)
+        report.history = list(self._memory.history)
+        return report
+
+    @_quietly
+    def live_baseline(self, now: float, selection: dict[str, Any]) -> Baseline:
+        """The slow window as a baseline. During a critical incident, only the samples since it began."""
+        state, memory = self.snapshot(now), self._memory
+        since = state.starts["slow"] if memory.recovered or not memory.critical else memory.critical[0]
+        if not memory.recovered:
+            # The incident's first window also holds samples from before it.
+            since = max(since, min(state.starts["fast"], since + 2 * self.window_seconds))
+        fitted = {name: phase.reservoir.profile(state.layers, since) for name, phase in self._tracker.phases.items()}
+        profiles = {name: profile for name, profile in fitted.items() if profile}
+        held = max((profile.samples for profile in profiles.values()), default=0)
+        if self._live and held < FAST_SAMPLES:
+            raise BaselineError(f"a live baseline needs {FAST_SAMPLES} distinct samples; send more traffic first")
+        return assemble(self.model, selection, state, profiles, self._tracker.firing, now, self._live)
+
+    def _policy(self) -> Policy:
+        return self._policy_file.current() if self._policy_file else Policy()
+
+    def _judge(self, state: Snapshot, policy: Policy, now: float) -> tuple[View, Verdict]:
+        view = View(state, self.baseline)
+        verdict = Verdict(view, policy, now)
+        memory, self._judged_at = self._memory, now
+        if self._live:
+            if any(finding.severity == "critical" and finding.kind != "nonfinite" for finding in verdict.findings):
+                start = state.starts["fast"] if memory.recovered or not memory.critical else memory.critical[0]
+                memory.critical, memory.recovered = (start, now), False
+                self._isolate()
+            elif not memory.recovered:
+                memory.recovered = True
+                # A finding that was muted is the new normal, and its samples stay.
+                if verdict.muted:
+                    memory.critical = None
+                self._isolate()
+        return view, verdict
+
+    def _isolate(self) -> None:
+        if self._memory.critical:
+            (self._tracker.recover if self._memory.recovered else self._tracker.quarantine)(*self._memory.critical)
+
+    def _has_enough(self, view: View) -> bool:
+        if self.baseline is None:
+            return view.state.gauges.samples >= FAST_SAMPLES and bool(view.seen.any())
+        return any(each.present.max(initial=0) >= FAST_SAMPLES for each in view.fast)
+
+    def _blind(self, state: Snapshot, coverage: Coverage, enough: bool, now: float) -> list[Finding]:
+        patience = self.window_seconds * SLOW_FACTOR
+        reason = coverage.blind
+        if not reason and not enough and now - state.last_traffic < patience < state.last_traffic - state.last_progress:
+            reason = f"no new sample has been judged for {now - state.last_progress:.0f} s while calls keep coming"
+        if not reason:
+            return []
+        message = f"The monitor cannot judge this model: {reason.rstrip('.')}. Next: see the log and the status page"
+        return [Finding("blind", "warning", None, message)]
+
+
+def _unjudged(view: View) -> list[str]:
+    state, baseline = view.state, view.baseline
+    if baseline is None:
+        lines = ["Drift, shifts in scale and newly dead channels: there is no baseline to compare with."]
+        if state.gauges.samples < FAST_SAMPLES:
+            lines.append(messages.lacking("Saturation and scale", FAST_SAMPLES, state.gauges.samples, "samples"))
+        return lines
+    if not baseline.profiles:
+        return [f"Everything that needs a baseline: this one has fewer than {MIN_SAMPLES} distinct samples."]
+    lines = []
+    fast, slow = (max((each.samples for each in window), default=0) for window in (view.fast, view.slow))
+    if fast < FAST_SAMPLES:
+        lines.append(messages.lacking("Saturation, scale and dead channels", FAST_SAMPLES, fast))
+    if slow < SLOW_SAMPLES:
+        lines.append(messages.lacking("Slight drift and entropy", SLOW_SAMPLES, slow))
+    if "decoding.fast" in state.evidence and "decoding" not in baseline.profiles:
+        lines.append("Decoding steps: the baseline has none.")
+    if fast:
+        skipped = [view.layers[row].name for row in np.flatnonzero(~view.judged).tolist()]
+        if skipped:
+            lines.append(f"Not compared with the baseline: {messages.listed(skipped)}.")
+        absent = [name for role, name, _ in baseline.layers if (role, name) not in view.rows]
+        if absent:
+            lines.append(f"In the baseline, but not observed: {messages.listed(absent)}.")
+    return lines

@@ -1,0 +1,153 @@
+"""How the features of healthy samples are spread, and how to fit that to a table of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sidecar.health.features import Feature
+from sidecar.records.observation import Floats
+
+Singles = NDArray[np.float32]
+
+MAX_JOINT_FEATURES = 2048
+MAX_CLASSES = 32
+# No one sample counts for more spreads than this, so a lone outlier cannot move a window.
+CLIP = 12.0
+_SCALE_FLOOR = 0.03
+_SHARE_FLOOR = 0.005
+_SHRINKAGE = 0.02
+_ROUNDING = 0.5
+_FOLDS = 4
+_CLASS_SAMPLES = 24
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    features: tuple[Feature, ...]
+    samples: int
+    mean: Floats
+    """[features], like the next five."""
+    sigma: Floats
+    """The spread across samples, floored."""
+    slope: Floats
+    """The change per unit of shortness, which is 1/sqrt(length)."""
+    low: Floats
+    """The smallest and largest standard scores seen."""
+    high: Floats
+    noise: Floats
+    """The variance, in standard scores, that the joint tests allow for rounding and for a small baseline."""
+    shortness: Floats
+    """Its mean and maximum; then a and b, where the scores' variance is a + b * shortness**2. All 0 without lengths."""
+    joint: NDArray[np.int64]
+    """The features that every sample had."""
+    covariance: Singles
+    """[joint, joint], of the standard scores."""
+    classes: NDArray[np.int64]
+    """The common predicted classes, sorted."""
+    class_shares: Floats
+    class_means: Singles
+    """[classes, joint], in standard scores."""
+    novelty: Floats
+    """For samples left out of the fit, the squared joint distance's mean and its 99th percentile."""
+
+    def standardize(self, rows: Floats, columns: np.ndarray, shortness: Floats) -> Floats:
+        """[samples, columns] -> standard scores, with the effect of length taken out. Shortness is 0 where unknown."""
+        scores = rows - self.mean[columns]
+        centre, longest, a, b = self.shortness
+        if centre and shortness.any():
+            scores -= np.where(shortness > 0, shortness - centre, 0.0)[:, None] * self.slope[columns]
+            scores /= _widening(shortness, longest, a, b)[:, None]
+        scores /= self.sigma[columns]
+        return scores
+
+
+def _widening(shortness: Floats, seen: float, a: float, b: float) -> Floats:
+    """Short sequences average fewer positions, and for those shorter than any seen the fit is only a guess."""
+    return np.sqrt(np.maximum(a + b * shortness**2, 1.0)) * np.maximum(shortness / seen, 1.0) ** 2
+
+
+def whitener(covariance: Singles, noise: Floats) -> Singles:
+    """W, for which `scores @ W` is each feature's surprise given the features before it, in its own spreads."""
+    return np.linalg.inv(np.linalg.cholesky(covariance + np.diag(noise))).T.astype(np.float32)
+
+
+def fit_profile(features: Sequence[Feature], rows: Floats, shortness: Floats, predicted: np.ndarray) -> Profile:
+    """rows: [samples, features] in execution order, NaN where absent. predicted: [samples], -1 where there is none."""
+    present = ~np.isnan(rows)
+    counts = present.sum(0)
+    mean = np.nansum(rows, 0) / counts
+    scores = np.where(present, rows - mean, 0.0)
+    floor = _floors(features, mean, (scores**2).sum(0) / counts)
+
+    centre = shortness[shortness > 0].mean() if shortness.any() else 0.0
+    offsets = np.where(shortness > 0, shortness - centre, 0.0)
+    slope = offsets @ scores / (offsets**2 @ present + 1e-4)
+    scores -= present * offsets[:, None] * slope
+    sigma = np.maximum(np.sqrt((scores**2).sum(0) / np.maximum(counts - 1, 1)), floor)
+    scores /= sigma
+    a = b = 0.0
+    if centre:
+        energy = (scores**2).mean(1)
+        design = np.stack([np.ones(len(rows)), shortness**2], 1)
+        a, b = np.linalg.lstsq(design, energy / max(energy.mean(), 1e-12))[0]
+        scores /= _widening(shortness, shortness.max(), a, b)[:, None]
+
+    joint = np.flatnonzero(counts == len(rows))
+    if len(joint) > MAX_JOINT_FEATURES:
+        joint = joint[np.linspace(0, len(joint) - 1, MAX_JOINT_FEATURES).astype(int)]
+    clipped = np.clip(scores[:, joint], -CLIP, CLIP)
+    noise = _SHRINKAGE + 20 / len(rows) + (_ROUNDING * floor / sigma) ** 2
+    covariance = (clipped.T @ clipped / len(rows)).astype(np.float32)
+    labels, sizes = np.unique(predicted[predicted >= 0], return_counts=True)
+    common = np.sort(np.argsort(-sizes, kind="stable")[: min(MAX_CLASSES, (sizes >= _CLASS_SAMPLES).sum())])
+    class_means = np.array([clipped[predicted == label].mean(0) for label in labels[common]], np.float32)
+    return Profile(
+        features=tuple(features),
+        samples=len(rows),
+        mean=mean,
+        sigma=sigma,
+        slope=slope,
+        low=scores.min(0),
+        high=scores.max(0),
+        noise=noise,
+        shortness=np.array([centre, shortness.max(), a, b]),
+        joint=joint,
+        covariance=covariance,
+        classes=labels[common].astype(np.int64),
+        class_shares=sizes[common] / len(rows),
+        class_means=class_means.reshape(len(common), len(joint)),
+        novelty=_held_out_novelty(clipped, noise[joint]),
+    )
+
+
+def _floors(features: Sequence[Feature], mean: Floats, variance: Floats) -> Floats:
+    """The least sigma of each feature. Without one, a near-constant layer would page on a change of dtype."""
+    groups = [(feature.role, feature.layer, feature.stat.startswith("sketch")) for feature in features]
+    stats = np.array([feature.stat for feature in features], str)
+    index = {group: at for at, group in enumerate(dict.fromkeys(groups))}
+    group = np.array([index[key] for key in groups], np.intp)
+    # A layer's variance is its samples' own plus that of their means.
+    spread = np.sqrt(np.bincount(group, np.select([stats == "std", stats == "mean"], [mean**2, variance])))[group]
+    level = np.bincount(group, np.where(stats == "mean", np.abs(mean), 0.0))[group]
+    sketches = np.array([key[2] for key in groups], bool)
+    inputs = np.array([feature.role == "input" for feature in features], bool)
+    size = mean**2 + variance
+    # An input's columns each have their own unit, while a layer's channels share one.
+    typical = np.sqrt(np.bincount(group, size) / np.bincount(group))[group]
+    floor = np.maximum(_SCALE_FLOOR * spread, np.where(inputs, 1e-5, 2e-3) * level)
+    floor = np.where(sketches, np.where(inputs & (variance > 0), 1e-3 * np.sqrt(size), _SCALE_FLOOR * typical), floor)
+    floor = np.select([stats == "saturation", stats == "entropy"], [_SHARE_FLOOR, _SHARE_FLOOR + 0.01 * mean], floor)
+    return np.maximum(floor, 1e-30)
+
+
+def _held_out_novelty(scores: Floats, noise: Floats) -> Floats:
+    distances = []
+    for fold in range(min(_FOLDS, len(scores))):
+        held = np.arange(len(scores)) % _FOLDS == fold
+        rest = scores[~held]
+        lower = np.linalg.cholesky(rest.T @ rest / max(len(rest), 1) + np.diag(noise))
+        distances.append((np.linalg.solve(lower, scores[held].T) ** 2).sum(0))
+    squared = np.maximum(np.concatenate(distances), 1e-3)
+    return np.array([squared.mean(), np.quantile(squared, 0.99)])

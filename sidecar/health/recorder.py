@@ -1,0 +1,186 @@
+"""Keeps, in bounded memory, what it takes to make a baseline of the samples that went by."""
+
+import math
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from sidecar.health.baseline import GAUGES, STEADY, UNSURE, VARIED, Baseline
+from sidecar.health.features import Feature
+from sidecar.health.gauges import SEEN, Indices
+from sidecar.health.profile import Profile, fit_profile
+from sidecar.health.snapshot import Snapshot
+from sidecar.health.windows import FAST_SAMPLES
+from sidecar.records import Layer, Layout, ModelInfo, Observation
+from sidecar.records.observation import FIRED, Floats
+
+MIN_SAMPLES = 32
+_MOST_ROWS = 4096
+_FEWEST_ROWS = 256
+_MAX_FEATURES = 16_384
+_STEADY_SHARE = 0.95
+_ROLES = ("input", "layer", "hidden", "output", "answer")
+_NOTES = np.dtype([("time", "f8"), ("key", "i8"), ("shortness", "f8"), ("predicted", "i8")])
+
+
+class Reservoir:
+    """The features of some distinct samples: the latest when `live`, and otherwise an even sample of all."""
+
+    def __init__(self, live: bool) -> None:
+        self._live = live
+        self._budget_bytes = (6 if live else 64) << 20
+        self._places: dict[Feature, int] = {}
+        self._rows = np.empty((_MOST_ROWS, 0), np.float32)
+        self._notes = np.full(_MOST_ROWS, np.array((math.nan, 0, 0, 0), _NOTES))
+        self._offered = self._written = 0
+        self._random = np.random.default_rng(0)
+
+    def enter(self, features: Sequence[Feature]) -> Indices:
+        """[features]: each one's column. Those past the limit share a last one, which is never read."""
+        for feature in features:
+            if len(self._places) < _MAX_FEATURES:
+                self._places.setdefault(feature, len(self._places))
+        width = len(self._places) + 1
+        if width > self._rows.shape[1]:
+            capacity = min(len(self._rows), max(_FEWEST_ROWS, self._budget_bytes // (4 * width)))
+            old, self._rows = self._rows[:capacity, :-1], np.full((capacity, width), np.nan, np.float32)
+            self._rows[:, : old.shape[1]] = old
+            self._notes = self._notes[:capacity]
+        return np.array([self._places.get(feature, -1) for feature in features], np.intp)
+
+    def add(self, columns: Indices, rows: Floats, wanted: np.ndarray, notes: tuple[Any, ...], population: int) -> None:
+        """notes: the time, then keys, shortness and classes as [samples]. population: samples in the slow window."""
+        chosen, capacity = np.flatnonzero(wanted), len(self._rows)
+        if self._live:
+            # Thinned under heavy traffic, so that the rows span the window and not its last moment.
+            if population > capacity:
+                chosen = chosen[self._random.random(len(chosen)) * population < capacity]
+            slots = (self._written + np.arange(len(chosen))) % capacity
+            self._written += len(chosen)
+        else:
+            ranks = self._offered + np.arange(len(chosen))
+            self._offered += len(chosen)
+            slots = np.where(ranks < capacity, ranks, self._random.integers(ranks + 1))
+            chosen, slots = chosen[slots < capacity], slots[slots < capacity]
+        if len(chosen):
+            padded = np.full((len(chosen), self._rows.shape[1]), np.nan, np.float32)
+            padded[:, columns] = rows[chosen]
+            self._rows[slots] = padded
+            self._notes["time"][slots] = notes[0]
+            for name, values in zip(("key", "shortness", "predicted"), notes[1:], strict=True):
+                self._notes[name][slots] = values[chosen]
+
+    def forget(self, start: float, end: float) -> None:
+        times = self._notes["time"]
+        times[(times >= start) & (times <= end)] = math.nan
+
+    def profile(self, layers: Sequence[Layer], since: float) -> Profile | None:
+        """The fit to the rows from `since` on, or None when they are too few."""
+        latest_first = np.argsort(-self._notes["time"], kind="stable")
+        latest_first = latest_first[self._notes["time"][latest_first] >= since]
+        slots = np.sort(latest_first[np.unique(self._notes["key"][latest_first], return_index=True)[1]])
+        rows, notes = self._rows[slots], self._notes[slots]
+        counts = (~np.isnan(rows)).sum(0)
+        depth = {(layer.role, layer.name): at for at, layer in enumerate(layers) if layer.tied}
+        features = sorted(
+            (
+                feature
+                for feature, place in self._places.items()
+                if counts[place] >= MIN_SAMPLES and (feature[:2] in depth or feature.stat[:4] in ("sket", "entr"))
+            ),
+            key=lambda feature: (_ROLES.index(feature.role), depth.get(feature[:2], 0)),
+        )
+        if not features:
+            return None
+        table = rows[:, [self._places[feature] for feature in features]].astype(np.float64)
+        return fit_profile(features, table, notes["shortness"], notes["predicted"])
+
+
+class Firing:
+    """How often each activation channel is silent for a whole sample."""
+
+    def __init__(self, live: bool) -> None:
+        self._memory = 2 * _MOST_ROWS if live else math.inf
+        self._layers: dict[str, tuple[np.ndarray, float]] = {}
+        self._layout = Layout(())
+        self._fired = np.empty(0, np.float32)
+        self._samples = self._distinct = 0
+
+    def add(self, observation: Observation, distinct: int) -> None:
+        if observation.layout is not self._layout or self._distinct >= _MOST_ROWS or self._samples >= 1 << 22:
+            self._flush()
+            self._layout = observation.layout
+            self._fired = np.zeros(observation.channels.shape[1], np.float32)
+        self._fired += observation.channels[FIRED]
+        self._samples += observation.samples
+        self._distinct += distinct
+
+    def steady(self, layer: Layer) -> np.ndarray:
+        """[channels]. Repeats count as misses but not as samples, so they can only make a channel less steady."""
+        self._flush()
+        misses, distinct = self._layers.get(layer.name, (np.empty(0), 0))
+        if distinct < FAST_SAMPLES or len(misses) != layer.channels:
+            return np.zeros(layer.channels, bool)
+        return misses <= (1 - _STEADY_SHARE) * distinct
+
+    def _flush(self) -> None:
+        if not self._samples:
+            return
+        for layer, start in zip(self._layout.layers, self._layout.offsets.tolist(), strict=False):
+            if layer.flat and layer.tied and (layer.name in self._layers or len(self._layers) < _MOST_ROWS):
+                misses, distinct = self._samples - self._fired[start : start + layer.channels], float(self._distinct)
+                old, old_distinct = self._layers.get(layer.name, (misses, 0))
+                if old_distinct and len(old) == len(misses):
+                    weight = min(1.0, self._memory / old_distinct)
+                    misses, distinct = misses + weight * old, distinct + weight * old_distinct
+                self._layers[layer.name] = misses, distinct
+        self._fired[:] = 0
+        self._samples = self._distinct = 0
+
+
+def assemble(
+    model: ModelInfo,
+    selection: dict[str, Any],
+    state: Snapshot,
+    profiles: dict[str, Profile],
+    firing: Firing,
+    now: float,
+    live: bool,
+) -> Baseline:
+    statistics = state.gauges.statistics(state.layers)
+    statistics["dead_channels"] = state.dead_counts()
+    seen = state.gauges.table[:, SEEN] > 0
+    layers = [layer for layer, observed in zip(state.layers, seen, strict=True) if observed]
+    dead = np.split(state.dead.channels, np.searchsorted(state.dead.rows, np.arange(1, len(state.layers))))
+    habits = _habits(layers, [dead[row] for row in np.flatnonzero(seen)], firing)
+    return Baseline(
+        model=model,
+        selection=dict(selection),
+        date=datetime.fromtimestamp(now, UTC).isoformat(timespec="seconds"),
+        live=live,
+        samples=max(profile.samples for profile in profiles.values()) if live else state.gauges.samples,
+        entropy=state.gauges.entropy,
+        layers=tuple((layer.role, layer.name, layer.channels) for layer in layers),
+        gauges=np.stack([statistics[name][seen] for name in GAUGES], 1),
+        habits=np.concatenate([np.empty(0, np.uint8), *habits]),
+        profiles=profiles,
+    )
+
+
+def _habits(layers: Sequence[Layer], dead: Sequence[Indices], firing: Firing) -> list[np.ndarray]:
+    habits = []
+    # Which channels of the previous layer never rest.
+    lively = np.empty(0, bool)
+    for layer, resting in zip(layers, dead, strict=True):
+        if layer.flat:
+            lively, habit = firing.steady(layer), STEADY
+        else:
+            # A pool, a norm or a depthwise convolution is constant wherever the channel before it is silent.
+            inherits = len(lively) == layer.channels and "Linear" not in layer.kind
+            lively = lively.copy() if inherits else np.ones(layer.channels, bool)
+            habit = VARIED if any(kind in layer.kind for kind in ("Linear", "Conv", "Norm")) else UNSURE
+        lively[resting[resting < layer.channels]] = False
+        habits.append(np.where(lively & layer.tied & (layer.role == "layer"), habit, UNSURE).astype(np.uint8))
+    return habits

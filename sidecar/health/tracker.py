@@ -1,0 +1,233 @@
+"""Folds observations into the windows."""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sidecar.health.baseline import PHASES, Baseline
+from sidecar.health.channels import ChannelReader, Still
+from sidecar.health.evidence import ODD_SAMPLES, Evidence, Match, Reference
+from sidecar.health.features import Columns
+from sidecar.health.gauges import SEEN, Gauges, Indices, Registry, blank_table, largest_values
+from sidecar.health.recorder import Firing, Reservoir
+from sidecar.health.repeats import Repeats
+from sidecar.health.snapshot import ENTROPY_BINS, Burst, Snapshot
+from sidecar.health.windows import FAST_SAMPLES, SLOW_FACTOR, SLOW_SAMPLES, Window
+from sidecar.records import Layout, Observation
+from sidecar.records.observation import NONFINITE, Floats
+
+NONFINITE_HOLD_SECONDS = 300.0
+_PLANS = 16
+
+
+class Phase:
+    """Whole forward passes, or decoding steps: the two are never mixed in the drift statistics."""
+
+    def __init__(self, reference: Reference | None, window_seconds: float, live: bool) -> None:
+        self.reference = reference
+        self.fast: Window[Evidence] = Window(window_seconds, FAST_SAMPLES)
+        self.slow: Window[Evidence] = Window(window_seconds * SLOW_FACTOR, SLOW_SAMPLES)
+        self.repeats = Repeats()
+        self.reservoir = Reservoir(live)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """All that can be worked out once for the observations of one layout."""
+
+    layout: Layout
+    rows: Indices
+    largest: Floats
+    columns: Columns
+    stds: Indices
+    stored: Indices
+    match: Match | None
+    channels: ChannelReader
+
+
+class Tracker:
+    def __init__(self, baseline: Baseline | None, window_seconds: float, live: bool) -> None:
+        references = baseline.references if baseline else {}
+        self.phases = {name: Phase(references.get(name), window_seconds, live) for name in PHASES}
+        self.gauges: Window[Gauges] = Window(window_seconds, FAST_SAMPLES)
+        self.firing = Firing(live)
+        self._registry = Registry()
+        self._plans: OrderedDict[tuple[object, ...], Plan] = OrderedDict()
+        self._still = Still()
+        self._bursts: dict[tuple[str | None, bool], float] = {}
+        self._nonfinite_totals = np.empty(0)
+        self._entropy_histogram = np.zeros(ENTROPY_BINS)
+        self._entropy_ratio_sum = 0.0
+        self._observed = self._same_inputs = self._last_key = 0
+        self._last_traffic = self._last_progress = -math.inf
+
+    def add(self, observation: Observation, now: float) -> None:
+        phase = self.phases[PHASES[observation.decoding]]
+        plan = self._plan(observation, phase)
+        gauges = Gauges.of(observation, plan.largest)
+        rows = plan.columns.read(observation)
+        finite = None
+        if gauges.table[:, NONFINITE].any():
+            self._note_bursts(observation, now)
+            finite = plan.columns.finite(observation)
+        distinct, odd = self._add_evidence(phase, plan, observation, rows, finite, now)
+
+        gauges = replace(gauges.placed(plan.rows, len(self._registry.layers)), odd_samples=odd)
+        self._add_gauges(gauges, now)
+        self._still = self._still.followed_by(plan.channels.read(observation, distinct), gauges.table[:, SEEN] > 0)
+        if distinct:
+            self._last_progress = now
+            if not observation.decoding:
+                self.firing.add(observation, distinct)
+        self._observed += observation.samples
+        self._count_entropy(observation)
+        if not observation.decoding:
+            self._count_same_inputs(observation.keys)
+
+    def add_nonfinite(
+        self, now: float, layer: str | None, values: int, from_input: bool, observation: Observation | None
+    ) -> None:
+        self._bursts[layer, from_input] = now
+        if observation is not None:
+            rows, counts = self._registry.enter(observation.layout.layers), observation.sums[..., NONFINITE].sum(1)
+        elif ("layer", layer) in self._registry.rows:
+            rows, counts = np.array([self._registry.rows["layer", str(layer)]]), np.array([values])
+        else:
+            return
+        table = blank_table(len(rows))
+        table[:, NONFINITE] = counts
+        self._add_gauges(Gauges(table).placed(rows, len(self._registry.layers)), now)
+
+    def note_traffic(self, now: float) -> None:
+        self._last_traffic = now
+        if self._last_progress == -math.inf:
+            self._last_progress = now
+
+    def quarantine(self, start: float, end: float) -> None:
+        """Keep a critical incident out of the slow window, so that a fix ends it."""
+        for phase in self.phases.values():
+            phase.slow.drop(lambda block: block.end >= start and block.start <= end)
+
+    def recover(self, start: float, end: float) -> None:
+        """An incident is over: its samples may neither linger in a window that reaches back, nor enter a baseline."""
+        self.quarantine(start, end)
+        for phase in self.phases.values():
+            phase.fast.drop(lambda block: block.start <= end and block.content.totals[ODD_SAMPLES] > 0)
+            phase.reservoir.forget(start, end)
+
+    def snapshot(self, now: float) -> Snapshot:
+        order = np.array(self._registry.order, np.intp)
+        position = np.argsort(order)
+        gauges = (self.gauges.total(now) or Gauges()).placed(position, len(order))
+        still = self._still if (order == np.arange(len(order))).all() else self._still.placed(position)
+        seen = gauges.table[still.rows, SEEN]
+        windows = {
+            f"{name}.{speed}": window
+            for name, phase in self.phases.items()
+            for speed, window in (("fast", phase.fast), ("slow", phase.slow))
+        }
+        totals = np.zeros(len(order))
+        totals[position[: len(self._nonfinite_totals)]] = self._nonfinite_totals
+        return Snapshot(
+            layers=tuple(self._registry.layers[row] for row in order.tolist()),
+            gauges=gauges,
+            dead=still.where((seen > 0) & (still.runs[:, 0] >= np.minimum(seen, 1 << 24))),
+            evidence={name: total for name, window in windows.items() if (total := window.total(now))},
+            starts={speed: min(windows[f"{name}.{speed}"].start(now) for name in PHASES) for speed in ("fast", "slow")},
+            bursts=tuple(
+                Burst(*place, time) for place, time in self._bursts.items() if now - time < NONFINITE_HOLD_SECONDS
+            ),
+            same_inputs=self._same_inputs if gauges.samples else 0,
+            last_traffic=self._last_traffic,
+            last_progress=self._last_progress,
+            nonfinite_totals=totals,
+            entropy_histogram=self._entropy_histogram,
+            entropy_ratio_sum=self._entropy_ratio_sum,
+            observed_samples=self._observed,
+        )
+
+    def _plan(self, observation: Observation, phase: Phase) -> Plan:
+        layout, shape = observation.layout, Columns.shape_of(observation)
+        key = (layout, observation.decoding, shape)
+        plan = self._plans.get(key)
+        if plan is None:
+            rows, columns = self._registry.enter(layout.layers), Columns(layout, *shape)
+            plan = self._plans[key] = Plan(
+                layout=layout,
+                rows=rows,
+                largest=largest_values(layout),
+                columns=columns,
+                stds=np.flatnonzero([feature.stat == "std" for feature in columns.features]),
+                stored=phase.reservoir.enter(columns.features),
+                match=phase.reference and phase.reference.match(columns.features),
+                channels=ChannelReader(layout, rows),
+            )
+            if len(self._plans) > _PLANS:
+                self._plans.popitem(last=False)
+        return plan
+
+    def _add_evidence(
+        self, phase: Phase, plan: Plan, observation: Observation, rows: Floats, finite: np.ndarray | None, now: float
+    ) -> tuple[int, int]:
+        """Gives the numbers of distinct samples and of odd ones."""
+        keys, lengths, predicted = observation.keys, observation.lengths, observation.predicted
+        shortness = np.zeros(len(keys)) if lengths is None else np.maximum(lengths, 1) ** -0.5
+        predicted = np.full(len(keys), -1) if predicted is None else predicted
+        if finite is not None:
+            keys, rows, shortness, predicted = keys[finite], rows[finite], shortness[finite], predicted[finite]
+        responses = np.log(np.fmax(rows[:, plan.stds], 1e-30)).sum(1)
+        fast, slow = phase.repeats.fresh(keys, responses, now, phase.fast.start(now), phase.slow.start(now))
+        odd = 0
+        if phase.reference and plan.match:
+            measured = phase.reference.measure(plan.match, rows, shortness, predicted)
+            odd = int(measured.odd.sum())
+            evidence = phase.reference.evidence(measured, fast, keys)
+            slow_evidence = evidence if (fast == slow).all() else phase.reference.evidence(measured, slow, keys)
+        else:
+            evidence, slow_evidence = Evidence(int(fast.sum())), Evidence(int(slow.sum()))
+        if evidence.samples:
+            phase.fast.add(evidence, now)
+        if slow_evidence.samples:
+            phase.slow.add(slow_evidence, now)
+            notes = (now, keys, shortness, predicted)
+            phase.reservoir.add(plan.stored, rows, fast & slow, notes, phase.slow.samples())
+        return evidence.samples, odd
+
+    def _add_gauges(self, gauges: Gauges, now: float) -> None:
+        self.gauges.add(gauges, now)
+        counts = gauges.table[:, NONFINITE]
+        if counts.any():
+            totals = counts.copy()
+            totals[: len(self._nonfinite_totals)] += self._nonfinite_totals
+            self._nonfinite_totals = totals
+
+    def _note_bursts(self, observation: Observation, now: float) -> None:
+        layers = observation.layout.layers
+        bad = observation.sums[..., NONFINITE] > 0
+        inputs = np.array([layer.role == "input" for layer in layers])
+        tied = np.array([layer.tied for layer in layers])
+        # An untied tensor's values belong to any sample of the batch.
+        given = bad[inputs].any(0) | bad[inputs & ~tied].any()
+        bad[inputs] = False
+        samples = np.flatnonzero(bad.any(0))
+        for first, from_input in set(zip(bad[:, samples].argmax(0).tolist(), given[samples].tolist(), strict=True)):
+            if (layers[first].role, layers[first].name) in self._registry.rows:
+                self._bursts[layers[first].name, from_input or bool(not tied[first] and given.any())] = now
+
+    def _count_entropy(self, observation: Observation) -> None:
+        if observation.entropy is not None and observation.classes:
+            ratios = observation.entropy[np.isfinite(observation.entropy)] / math.log(max(observation.classes, 2))
+            bins = np.clip(np.ceil(ratios * ENTROPY_BINS) - 1, 0, ENTROPY_BINS - 1).astype(np.intp)
+            self._entropy_histogram = self._entropy_histogram + np.bincount(bins, minlength=ENTROPY_BINS)
+            self._entropy_ratio_sum += float(ratios.sum())
+
+    def _count_same_inputs(self, keys: np.ndarray) -> None:
+        last = int(keys[-1])
+        others = np.flatnonzero(keys != last)
+        if len(others):
+            self._same_inputs = len(keys) - 1 - int(others[-1])
+        else:
+            self._same_inputs = len(keys) + (self._same_inputs if last == self._last_key else 0)
+        self._last_key = last

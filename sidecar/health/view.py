@@ -1,0 +1,140 @@
+"""A snapshot beside its baseline, layer by layer."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from sidecar.health.baseline import GAUGES, PHASES, STEADY, VARIED, Baseline
+from sidecar.health.comparison import Comparison
+from sidecar.health.features import STATS
+from sidecar.health.gauges import SEEN
+from sidecar.health.snapshot import Snapshot
+from sidecar.records import LayerReport
+from sidecar.records.observation import NONFINITE, Floats
+
+# Distinct samples for which a channel must be still before it counts as newly dead.
+CONSTANT_SAMPLES = 16
+CONSTANT_SAMPLES_HALF = 32
+SILENT_SAMPLES = 100
+
+
+class View:
+    def __init__(self, state: Snapshot, baseline: Baseline | None) -> None:
+        self.state = state
+        self.baseline = baseline
+        self.layers = state.layers
+        self.rows = {(layer.role, layer.name): row for row, layer in enumerate(state.layers)}
+        self.statistics = state.gauges.statistics(state.layers)
+        self.seen = state.gauges.table[:, SEEN]
+        known = baseline.rows if baseline else {}
+        self.baseline_rows = np.array([known.get(key, -1) for key in self.rows], np.intp)
+        gauges = np.vstack([*([baseline.gauges] if baseline else []), np.full(len(GAUGES), np.nan)])
+        self.normal = dict(zip(GAUGES, gauges[self.baseline_rows].T, strict=True))
+        self.fast, self.slow = self._comparisons("fast"), self._comparisons("slow")
+
+    def _comparisons(self, window: str) -> list[Comparison]:
+        references = self.baseline.references if self.baseline else {}
+        found = [
+            (references[phase], self.state.evidence.get(f"{phase}.{window}")) for phase in PHASES if phase in references
+        ]
+        return [Comparison(reference, evidence) for reference, evidence in found if evidence and evidence.sums.size]
+
+    def places(self, comparison: Comparison) -> np.ndarray:
+        """[layers, STATS]: where each statistic is among the baseline's features; -1 where it was not compared."""
+        owners, missing = comparison.reference.owners, (-1,) * len(STATS)
+        places = np.array([owners.get(key, missing) for key in self.rows], np.intp).reshape(-1, len(STATS))
+        return np.where(comparison.present[places] > 0, places, -1)
+
+    @cached_property
+    def deviations(self) -> tuple[Floats, Floats]:
+        """[layers, STATS] twice: the distance from the baseline, and the spread that is its unit."""
+        deviation, sigma = np.full((2, len(self.layers), len(STATS)), np.nan)
+        for comparison in reversed(self.fast):
+            places = self.places(comparison)
+            deviation = np.where(places >= 0, comparison.deviation[places], deviation)
+            sigma = np.where(places >= 0, comparison.profile.sigma[places], sigma)
+        return deviation, sigma
+
+    @cached_property
+    def judged(self) -> np.ndarray:
+        return ~np.isnan(self.deviations[0]).all(1)
+
+    @cached_property
+    def dead(self) -> Floats:
+        return self.state.dead_counts()
+
+    @cached_property
+    def newly_dead(self) -> Floats:
+        """[layers]; NaN where the baseline does not say which channels should be alive."""
+        if self.baseline is None:
+            return np.full(len(self.layers), np.nan)
+        channels = np.array([layer.channels if layer.tied else -1 for layer in self.layers], np.intp)
+        offsets = self.baseline.offsets
+        comparable = np.append(np.diff(offsets), -2)[self.baseline_rows] == channels
+        still = self.state.dead
+        still = still.where((still.runs[:, 1] >= CONSTANT_SAMPLES) & comparable[still.rows])
+        still = still.where(still.channels < channels[still.rows])
+        rows, distinct = still.rows, still.runs[:, 1]
+        habits = self.baseline.habits[offsets[self.baseline_rows[rows]] + still.channels]
+        needed = np.array([CONSTANT_SAMPLES_HALF if "16" in layer.dtype else CONSTANT_SAMPLES for layer in self.layers])
+        constant = (habits == VARIED) & (distinct >= needed[rows]) & (self.dead < channels)[rows]
+        silent = (habits == STEADY) & (distinct >= SILENT_SAMPLES) & np.isinf(still.levels)
+        # A decoding step has one position, where a baseline's sample had many in which to fire.
+        silent &= "forward.fast" in self.state.evidence
+        counts = np.bincount(rows[constant | silent], minlength=len(self.layers))
+        return np.where(comparable & ~np.isnan(self.dead), counts, np.nan)
+
+    def tables(self, deviation_limit: float) -> dict[str, list[LayerReport]]:
+        """By role, in execution order."""
+        deviation, sigma = self.deviations
+        centre = np.stack([self.normal[stat] for stat in STATS], 1)
+        lows = np.maximum(centre - deviation_limit * sigma, (-np.inf, 0, 0))
+        highs = np.minimum(centre + deviation_limit * sigma, (np.inf, np.inf, 1))
+        values = np.stack([*self.statistics.values(), self.dead, self.newly_dead], 1)
+        columns = (
+            np.where(np.isfinite(values), values, np.array(None)),
+            self.state.gauges.table[:, NONFINITE].astype(np.int64),
+            self.state.nonfinite_totals.astype(np.int64),
+            self.judged,
+            np.stack(list(self.normal.values()), 1),
+            deviation,
+            lows,
+            highs,
+        )
+        tables: dict[str, list[LayerReport]] = {"input": [], "layer": [], "output": []}
+        rows = zip(self.layers, *(column.tolist() for column in columns), strict=True)
+        for layer, (
+            mean,
+            std,
+            least,
+            most,
+            flat,
+            dead,
+            newly,
+        ), nonfinite, total, judged, normal, moved, low, high in rows:
+            report = LayerReport(
+                layer.name,
+                layer.kind,
+                mean,
+                std,
+                least,
+                most,
+                flat,
+                channels=layer.channels or None,
+                dead_channels=None if dead is None else int(dead),
+                newly_dead_channels=None if newly is None else int(newly),
+                nonfinite=nonfinite,
+                nonfinite_total=total,
+                judged=judged,
+                baseline=_finite(GAUGES, normal),
+            )
+            if judged:
+                report.deviation = _finite(STATS, moved)
+                report.band = {stat: (a, b) for stat, a, b in zip(STATS, low, high, strict=True) if math.isfinite(a)}
+            tables[layer.role].append(report)
+        return tables
+
+
+def _finite(names: tuple[str, ...], values: list[float]) -> dict[str, float]:
+    return {name: value for name, value in zip(names, values, strict=True) if math.isfinite(value)}
