@@ -70,6 +70,7 @@ def baseline(
     display.print_notes([*batches.notes, *report.coverage.notes])
     display.print_layers(report, all_layers)
     display.print_findings(report.findings)
+    display.print_unjudged(report)
     if fail_on.is_met_by(report.findings):
         display.console().print(f"Wrote nothing, as this model should not become the normal (--fail-on {fail_on}).")
         raise typer.Exit(1)

@@ -21,8 +21,10 @@ from sidecar.loading.model import LoadedModel
 from sidecar.loading.pooling import Repository, SentenceEncoder, SentenceSettings
 from sidecar.loading.weights import State, load_weights
 
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "tokenizer.model")
-_TOKENIZER_FILES += ("sentencepiece.bpe.model", "spm.model", "source.spm")
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "vocab.txt", "vocab.json"),
+    *("spiece.model", "tokenizer.model", "sentencepiece.bpe.model", "spm.model", "source.spm"),
+)
 # A tokenizer with no limit states one of 1e30.
 _NO_LIMIT = 10**9
 
@@ -34,7 +36,7 @@ def load_pretrained(name: str, weights: Path | None, dtype: torch.dtype | None) 
         folder = sentence.folder if sentence else ""
         if repository.file(folder, "config.json") is None:
             raise ModelError(f"{name} has no config.json, so it is not a Hugging Face model")
-        options = {"subfolder": folder, "trust_remote_code": False}
+        options: dict[str, Any] = {"subfolder": folder, "trust_remote_code": False}
         model = _model(name, options, dtype, bare=sentence is not None)
         parameters = inspect.signature(model.forward).parameters
 

@@ -1,0 +1,123 @@
+"""The demo's steps: train, record, serve, break a layer, and see it named."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.resources import as_file, files
+from typing import Any, Protocol
+
+import grpc
+import numpy as np
+import torch
+
+from sidecar.demo.digits import Digits, train
+from sidecar.demo.prometheus import Prometheus, configuration, run_prometheus
+from sidecar.errors import SidecarError
+from sidecar.loading import LoadedModel
+from sidecar.offline import Baseline
+from sidecar.records import Report
+from sidecar.serving.protocol import SERVICE, message
+from sidecar.serving.server import Server
+from sidecar.serving.settings import Settings
+
+NAME, BROKEN_LAYER, SCALE = "digits", "blocks.2.fc", 8
+_BASELINE_ROWS, _HEALTHY_ROWS, _REQUEST_ROWS = 4096, 4096, 32
+_WINDOW_SECONDS, _PATIENCE_SECONDS = 2.0, 300
+
+
+class Narrator(Protocol):
+    def step(self, title: str) -> None: ...
+
+    def say(self, text: str) -> None: ...
+
+    def show(self, report: Report) -> None: ...
+
+
+class Traffic:
+    """A gRPC client that sends fresh images, and keeps the score."""
+
+    def __init__(self, channel: grpc.Channel, digits: Digits) -> None:
+        self._digits, self._request = digits, message("ModelInferRequest")
+        self._infer = channel.unary_unary(
+            f"/{SERVICE}/ModelInfer", self._request.SerializeToString, message("ModelInferResponse").FromString
+        )
+        self.rows = self.right = 0
+
+    def send_until(self, done: Callable[[], object], what: str, seconds: float = _PATIENCE_SECONDS) -> None:
+        self.rows = self.right = 0
+        deadline = time.monotonic() + seconds
+        while not (self.rows and done()):
+            if time.monotonic() > deadline:
+                raise SidecarError(f"the demo gave up waiting for {what}")
+            for _ in range(8):
+                self._send()
+                time.sleep(0.01)
+
+    def summary(self) -> str:
+        return f"{self.rows // _REQUEST_ROWS:,} requests, every one answered OK; accuracy {self.right / self.rows:.1%}."
+
+    def _send(self) -> None:
+        images, labels = self._digits.draw(_REQUEST_ROWS)
+        tensor = {"name": "input", "datatype": "FP32", "shape": images.shape}
+        request = self._request(model_name=NAME, inputs=[tensor], raw_input_contents=[images.numpy().tobytes()])
+        answer = self._infer(request, timeout=_PATIENCE_SECONDS).raw_output_contents[0]
+        scores = np.frombuffer(answer, np.float32).reshape(len(labels), -1)
+        self.rows += len(labels)
+        self.right += int((scores.argmax(1) == labels.numpy()).sum())
+
+
+def tell(narrator: Narrator, settings: Settings, prometheus: str | None, keep_running: bool) -> None:
+    """`prometheus` is the program's path, or None to do without."""
+    with ExitStack() as exits:
+        server = exits.enter_context(Server(settings))
+        narrator.step("Train a small classifier on noisy digits, and record its baseline")
+        digits = Digits()
+        model = train(digits)
+        baseline = Baseline.record(model, digits.draw(_BASELINE_ROWS)[0].split(256))
+        narrator.say(f"The baseline holds the statistics of {baseline.samples:,} images.")
+
+        narrator.step("Serve it, and send healthy traffic over gRPC")
+        server.load(LoadedModel(model, NAME), baseline=baseline, window=_WINDOW_SECONDS, sample_rate=1.0)
+        narrator.say(f"gRPC: {server.grpc_address}   status page: {server.http_url}/")
+        alerting = exits.enter_context(_prometheus(prometheus, server)) if prometheus else None
+        if alerting:
+            narrator.say(f"Prometheus, with the shipped rules: {alerting.url}")
+        channel = exits.enter_context(grpc.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]))
+        traffic, report = Traffic(channel, digits), server.monitor.report
+        traffic.send_until(lambda: traffic.rows >= _HEALTHY_ROWS and report().status != "unknown", "a verdict")
+        narrator.say(traffic.summary())
+        narrator.show(report())
+
+        narrator.step(f"Break one layer: multiply the weights of {BROKEN_LAYER} by {SCALE}")
+        with torch.no_grad():
+            model.get_parameter(f"{BROKEN_LAYER}.weight").mul_(SCALE)
+        # After two windows, no healthy sample is left to dilute the figures.
+        settled = time.monotonic() + 2 * _WINDOW_SECONDS
+        traffic.send_until(lambda: time.monotonic() > settled and report().status == "critical", "a finding")
+        narrator.say(traffic.summary())
+        narrator.show(report())
+
+        if alerting:
+            narrator.step("Wait for Prometheus to fire, which the rules hold back for about a minute")
+            traffic.send_until(lambda: _pages(alerting), "an alert")
+            for alert in _pages(alerting):
+                narrator.say(f"FIRING {alert['labels']['alertname']}: {alert['annotations']['summary']}")
+                narrator.say(alert["annotations"]["description"].strip())
+        else:
+            narrator.say("With Prometheus on the PATH, the demo goes on until a real alert fires.")
+        if keep_running:
+            narrator.step(f"Still serving at {server.http_url}/ until Ctrl-C")
+            traffic.send_until(lambda: False, "Ctrl-C", seconds=float("inf"))
+
+
+@contextmanager
+def _prometheus(program: str, server: Server) -> Iterator[Prometheus]:
+    with (
+        as_file(files("sidecar") / "shipped" / "rules.yml") as rules,
+        run_prometheus(program, configuration([server.http_url.removeprefix("http://")], [rules])) as running,
+    ):
+        yield running
+
+
+def _pages(prometheus: Prometheus) -> list[dict[str, Any]]:
+    return [alert for alert in prometheus.alerts("firing") if alert["labels"]["severity"] == "critical"]
