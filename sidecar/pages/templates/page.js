@@ -1,4 +1,3 @@
-"use strict";
 const $ = (selector) => document.querySelector(selector);
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const REFRESH_MS = 5000;
