@@ -69,6 +69,9 @@ class Stopwatch:
         self._mark()
         return self
 
+    def ready(self) -> bool:
+        return not self._events or self._events[1].query()
+
     def device_seconds(self) -> float:
         """Waits for the device, if it has not got this far."""
         if not self._events:

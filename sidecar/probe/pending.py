@@ -40,12 +40,17 @@ class Pending:
         self.true_samples: int | None = None
         """Set when the layers showed that the call's rows were not its samples."""
         self.time = 0.0
+        self.first_pass: Stopwatch | None = None
+        """Set when this was a second pass."""
         self._names = list(self.summaries.done)
         buffers = [buffer for sheet in recording.sheets.values() for buffer in (sheet.sums, sheet.channels)]
         self.download = Download([*self.summaries.done.values(), *buffers])
         self.summaries.done = {}
         self.size = 8 * (3 * shape.slots + 7 * shape.rows * self.samples) + (40_000 if self.summaries.jobs else 0)
         """About how many bytes it holds."""
+
+    def ready(self) -> bool:
+        return self.download.ready() and self.stopwatch.ready()
 
     def joins(self, other: "Pending") -> bool:
         return (

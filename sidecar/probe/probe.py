@@ -21,6 +21,7 @@ from sidecar.probe.selection import Selection
 from sidecar.probe.shadow import Unrepeatable, copy_arguments, shadow
 from sidecar.probe.sites import Catalog
 from sidecar.probe.taps import Consumer, Pass, Taps
+from sidecar.probe.tensors import readable
 from sidecar.records import Coverage, Observation
 
 log = logging.getLogger("sidecar")
@@ -100,6 +101,11 @@ class Probe:
             options = {"explore": True, "unfuse": True, "refuse_random": True}
             return self._run(Taps(twin, self._catalog), twin, args, kwargs, wait, **options)[1]
 
+    def given_nonfinite(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether a call's own inputs hold NaN or infinity. Waits for their device."""
+        inputs = map(readable, Call(self._signature, args, kwargs).inputs.values())
+        return any(x is not None and not x.isfinite().all() for x in inputs)
+
     def refresh(self) -> None:
         """Follow modules that have been swapped or compiled."""
         try:
@@ -142,7 +148,7 @@ class Probe:
         if unseen and self._shapes:
             notes.append(f"Not seen to run: {_some(unseen)}.")
         blind = self._blind[0] if self._blind and monotonic() < self._blind[1] else None
-        return Coverage(watched=len(watched), notes=tuple(notes), blind=blind)
+        return Coverage(watched=len(watched), notes=tuple(notes), blind=blind, skipped=self._unreadable.total())
 
     def _run(
         self, taps: Taps, call: Callable[..., Any], args: Args, kwargs: Kwargs, wait: bool, **options: Any

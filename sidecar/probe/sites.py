@@ -113,7 +113,8 @@ class Catalog:
     def end(self, role: Role, name: str) -> Site:
         """The site of one of the model's inputs or outputs."""
         if (role, name) not in self._ends:
-            site = Site(name, Kind(role, maskable=True), role=role, channels=0 if role == "output" else None)
+            scores = self.selection is None or self.selection.output_kind not in ("embedding", "regression")
+            site = Site(name, Kind(role, maskable=scores), role=role, channels=0 if role == "output" else None)
             self._ends[role, name] = site
         return self._ends[role, name]
 

@@ -1,0 +1,69 @@
+"""Checks the outputs of the calls that are not observed, so that no NaN reply goes unnoticed."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sidecar.kernels.contract import DTYPES
+from sidecar.kernels.finite import Alarm, any_bad, bad_values
+from sidecar.monitor.replays import Arguments, Autocast, autocast_state
+from sidecar.probe.call import named_tensors
+
+_KEPT_CALLS = 3
+_KEPT_BYTES = 1 << 28
+
+
+class BadReply(NamedTuple):
+    values: int
+    arguments: Arguments | None
+    """None when they could not be kept."""
+    autocast: Autocast
+
+
+class Guard:
+    def __init__(self, output_kind: str, on_bad: Callable[[BadReply], None]) -> None:
+        self._scores = output_kind not in ("embedding", "regression")
+        self._on_bad = on_bad
+        self._alarm: Alarm | None = None
+        self._number = self._reported = 0
+        self._recent: deque[tuple[int, Arguments | None, Autocast]] = deque(maxlen=_KEPT_CALLS)
+
+    def check(self, output: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        values, number = 0, 0
+        for x in (output,) if type(output) is Tensor else named_tensors("output", output).values():
+            if type(x) is not Tensor or x.dtype not in DTYPES or x.is_nested or x.layout is not torch.strided:
+                continue
+            maskable = self._scores and x.dim() > 1 and x.size(-1) > 1
+            if not x.is_contiguous():
+                x = x.detach().contiguous()
+            if x.is_cuda:
+                if torch.cuda.is_current_stream_capturing():
+                    return
+                self._alarm = self._alarm or Alarm()
+                number = number or self._remember(args, kwargs)
+                self._alarm.check(x, maskable, number)
+            elif not x.is_meta and any_bad(x, maskable):
+                values += int(bad_values(x, maskable).sum())
+        if values:
+            self._on_bad(BadReply(values, (args, kwargs), autocast_state()))
+
+    def poll(self) -> None:
+        """Report what a CUDA device has found since. It tells which call, and not how many values."""
+        if self._alarm and (number := self._alarm.latest[0]) > self._reported:
+            self._reported = number
+            found = [call[1:] for call in list(self._recent) if call[0] == number]
+            self._on_bad(BadReply(1, *(found[0] if found else (None, ()))))
+
+    def _remember(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int:
+        self.poll()
+        number = self._number = self._number + 1
+        size = 0
+        for value in (*args, *kwargs.values()):
+            # Anything else may be a KV cache, whose memory the caller expects back.
+            plain = value is None or isinstance(value, int | float)
+            size += 0 if plain else value.nbytes if type(value) is Tensor else _KEPT_BYTES
+        self._recent.append((number, (args, kwargs) if size < _KEPT_BYTES else None, autocast_state()))
+        return number
