@@ -1,0 +1,91 @@
+"""`serve --upstream`: forward every call to another server, and replay a sample on a local copy of its model."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from sidecar import metrics
+from sidecar.errors import OptionError
+from sidecar.health import Baseline, Judge
+from sidecar.records import Coverage, ModelInfo, Report
+from sidecar.serving.service import Service
+from sidecar.serving.upstream.audit import Audit
+from sidecar.serving.upstream.child import Load
+from sidecar.serving.upstream.compare import MIN_REPLAYS
+from sidecar.serving.upstream.proxy import Proxy
+from sidecar.serving.upstream.replayer import Absent, Replayer
+
+LOCAL_NOTE = "The layers shown are those of a local copy, which replays a sample of the upstream's requests."
+
+
+class Upstream:
+    """To the pages and the metrics, it stands in for a Monitor. Make it on the server's event loop."""
+
+    def __init__(self, service: Service, load: Load, name: str | None, sample_rate: float | None, window: float):
+        settings = service.settings
+        if sample_rate is not None and not 0 <= sample_rate <= 1:
+            raise OptionError(f"--sample-rate must be between 0 and 1, not {sample_rate}")
+        limit = settings.max_message_bytes
+        self._registry = service.registry
+        self._audit = Audit(name, sample_rate, window, settings.upstream_tolerance, limit)
+        self._replayer = Replayer(load, limit, settings.forward_timeout, self._audit.replayed)
+        self._info, self._coverage = ModelInfo(), Coverage()
+        self.handler = Proxy(settings, service.stats, self._audit.answered)
+        self.ready = self.handler.ready
+
+    @property
+    def name(self) -> str:
+        return self._info.name
+
+    async def start(self) -> None:
+        """Wait for the local copy, but not for the upstream: in one pod, that may be waiting for us."""
+        self._info, self._coverage = await asyncio.to_thread(self._replayer.start)
+        self._audit.begin(self.name, self._replayer.offer)
+        metrics.register(self._registry, self.name, self.report)
+        self._registry.register(self)
+
+    async def close(self) -> None:
+        await self.handler.close()
+        await asyncio.to_thread(self._replayer.close)
+
+    def coverage(self) -> Coverage:
+        return self._coverage
+
+    def report(self, wait: bool = False) -> Report:
+        now, audit = time.time(), self._audit
+        findings = audit.findings(now)
+        try:
+            report: Report = self._replayer.ask("report", findings)
+        except Absent as error:
+            report = Judge(self._info).report(now, Coverage(blind=str(error)), findings)
+            report.unjudged = ["Every layer: the local copy is away."]
+        report.coverage = replace(report.coverage, notes=(LOCAL_NOTE, *report.coverage.notes))
+        report.calls, report.sample_ratio = audit.calls, audit.ratio
+        if audit.error is None:
+            report.unjudged.append(
+                f"The upstream's answers: {MIN_REPLAYS} replays are needed whose outputs pair up with the local copy's."
+            )
+        return report
+
+    def live_baseline(self) -> Baseline:
+        return Baseline.from_bytes(self._replayer.ask("live_baseline"))
+
+    def collect(self) -> Iterator[Metric]:
+        audit = self._audit
+        text = "Requests chosen for replay, by what became of them."
+        replays = CounterMetricFamily("sidecar_upstream_replays", text, labels=["model", "outcome"])
+        for outcome, count in audit.outcomes.items():
+            replays.add_metric([self.name, outcome], count)
+        yield replays
+        for kind, name, text, value in (
+            (CounterMetricFamily, "replay_cpu_seconds", "CPU time of the local copy's process.", audit.cpu_seconds),
+            (CounterMetricFamily, "nonfinite_answers", "Answers with NaN or infinite values.", audit.nonfinite_answers),
+            (GaugeMetricFamily, "relative_error", "Mean difference from the local copy's answers.", audit.error),
+        ):
+            if value is not None:
+                family = kind(f"sidecar_upstream_{name}", text, labels=["model"])
+                family.add_metric([self.name], value)
+                yield family

@@ -1,0 +1,148 @@
+"""Forwarding gRPC calls as bytes: messages, status, metadata, deadlines and cancellation all pass through."""
+
+import asyncio
+import re
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import grpc
+from grpc import aio
+
+from sidecar.errors import OptionError
+from sidecar.serving.protocol import SERVICE, message
+from sidecar.serving.settings import Settings
+from sidecar.serving.stats import Stats
+
+INFER = f"/{SERVICE}/ModelInfer"
+_STREAM_INFER = f"/{SERVICE}/ModelStreamInfer"
+_READY_TIMEOUT_SECONDS = 2.0
+# gRPC's own limit is 8 KiB. Past it the caller's and the upstream's limits should decide, and not ours.
+_MAX_METADATA_BYTES = 1 << 20
+
+
+class Proxy(grpc.GenericRpcHandler):
+    """Takes every method. `answered(request, response)` runs after a ModelInfer's reply has been handed to gRPC."""
+
+    def __init__(self, settings: Settings, stats: Stats, answered: Callable[[bytes, bytes | None], None]) -> None:
+        address = _checked_address(settings)
+        options = [
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.max_metadata_size", _MAX_METADATA_BYTES),
+            ("grpc.absolute_max_metadata_size", _MAX_METADATA_BYTES),
+            # The default wait grows to two minutes, which would outlast an upstream's restart by as much.
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 1000),
+            ("grpc.lb_policy_name", "round_robin"),
+            # An http_proxy variable that is meant for downloads must not capture inference traffic.
+            ("grpc.enable_http_proxy", 0),
+        ]
+        if settings.upstream_ca:
+            self._channel = aio.secure_channel(address, _trusting(settings.upstream_ca), options)
+        else:
+            self._channel = aio.insecure_channel(address, options)
+        self._answered = answered
+        self._stats = stats
+        self._loop = asyncio.get_running_loop()
+        self._infer_method = self._channel.unary_unary(INFER)
+        self._ready_method = self._channel.unary_unary(f"/{SERVICE}/ServerReady")
+        self._infer_handler = grpc.unary_unary_rpc_method_handler(self._infer)
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler:
+        if handler_call_details.method == INFER:
+            return self._infer_handler
+        # On the wire a unary call is a stream of one message, so this serves methods that we have never heard of.
+        return grpc.stream_stream_rpc_method_handler(partial(self._stream, handler_call_details.method))
+
+    async def ready(self) -> bool:
+        try:
+            reply = await self._ready_method(b"", timeout=_READY_TIMEOUT_SECONDS)
+        except aio.AioRpcError:
+            return False
+        return message("ServerReadyResponse").FromString(reply).ready
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def _infer(self, request: bytes, context: aio.ServicerContext) -> bytes | None:
+        started, stats = time.perf_counter(), self._stats
+        code = grpc.StatusCode.CANCELLED
+        call = self._infer_method(request, timeout=context.time_remaining(), metadata=context.invocation_metadata())
+        stats.in_flight += 1
+        stats.bytes_in_flight += len(request)
+        try:
+            try:
+                response = await call
+            except aio.AioRpcError:
+                response = None
+            await _copy_headers(call, context)
+            code = await _copy_status(call, context)
+        finally:
+            call.cancel()
+            stats.in_flight -= 1
+            stats.bytes_in_flight -= len(request)
+            stats.record(code.name, time.perf_counter() - started)
+        if response is not None:
+            self._loop.call_soon(self._answered, request, response)
+        return response
+
+    async def _stream(self, method: str, requests: AsyncIterator[bytes], context: aio.ServicerContext) -> None:
+        forward = self._channel.stream_stream(method)
+        if method == _STREAM_INFER:
+            requests = self._tapped(requests)
+        call = forward(requests, timeout=context.time_remaining(), metadata=context.invocation_metadata())
+        try:
+            await _copy_headers(call, context)
+            with suppress(aio.AioRpcError):
+                async for response in call:
+                    await context.write(response)
+            await _copy_status(call, context)
+        finally:
+            call.cancel()
+
+    async def _tapped(self, requests: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        """A stream's answers may come in any order and number, so its requests are replayed without them."""
+        async for request in requests:
+            yield request
+            self._loop.call_soon(self._answered, request, None)
+
+
+def _checked_address(settings: Settings) -> str:
+    found = re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(\d{1,5})", settings.upstream or "", re.ASCII)
+    if not found or not 0 < int(found[2]) < 65536:
+        raise OptionError(f"--upstream must be the HOST:PORT of a gRPC server, not {settings.upstream!r}")
+    if int(found[2]) == settings.grpc_port and found[1] in (
+        "localhost",
+        "127.0.0.1",
+        "[::1]",
+        "0.0.0.0",
+        settings.host,
+    ):
+        raise OptionError(f"--upstream {found[0]} would be this server itself; choose another --grpc-port")
+    return f"dns:///{found[0]}"
+
+
+def _trusting(ca: Path) -> grpc.ChannelCredentials:
+    try:
+        ssl.create_default_context(cafile=ca)
+        return grpc.ssl_channel_credentials(ca.read_bytes())
+    except ssl.SSLError:
+        raise OptionError(f"--upstream-ca {ca} holds no PEM certificate") from None
+    except OSError as error:
+        raise OptionError(f"cannot read --upstream-ca {ca}: {error.strerror}") from None
+
+
+async def _copy_headers(call: aio.Call, context: aio.ServicerContext) -> None:
+    if headers := await call.initial_metadata():
+        await context.send_initial_metadata(headers)
+
+
+async def _copy_status(call: aio.Call, context: aio.ServicerContext) -> grpc.StatusCode:
+    code = await call.code()
+    context.set_code(code)
+    context.set_details(await call.details())
+    context.set_trailing_metadata(await call.trailing_metadata())
+    return code
