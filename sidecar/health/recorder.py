@@ -45,9 +45,11 @@ class Reservoir:
         width = len(self._places) + 1
         if width > self._rows.shape[1]:
             capacity = min(len(self._rows), max(_FEWEST_ROWS, self._budget_bytes // (4 * width)))
-            old, self._rows = self._rows[:capacity, :-1], np.full((capacity, width), np.nan, np.float32)
-            self._rows[:, : old.shape[1]] = old
             self._notes = self._notes[:capacity]
+            used = np.flatnonzero(~np.isnan(self._notes["time"]))
+            old, self._rows = self._rows[used, :-1], np.empty((capacity, width), np.float32)
+            self._rows[used] = np.nan
+            self._rows[used, : old.shape[1]] = old
         return np.array([self._places.get(feature, -1) for feature in features], np.intp)
 
     def add(self, columns: Indices, rows: Floats, wanted: np.ndarray, notes: tuple[Any, ...], population: int) -> None:
