@@ -3,12 +3,14 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from importlib.resources import as_file, files
 from typing import Any, Protocol
 
 import grpc
 import numpy as np
 import torch
+from torch import nn
 
 from sidecar.demo.digits import Digits, train
 from sidecar.demo.prometheus import Prometheus, configuration, run_prometheus
@@ -21,8 +23,8 @@ from sidecar.serving.server import Server
 from sidecar.serving.settings import Settings
 
 NAME, BROKEN_LAYER, SCALE = "digits", "blocks.2.fc", 8
-_BASELINE_ROWS, _HEALTHY_ROWS, _REQUEST_ROWS = 4096, 4096, 32
-_WINDOW_SECONDS, _PATIENCE_SECONDS = 2.0, 300
+_ROWS, _REQUEST_ROWS = 4096, 32
+_PATIENCE_SECONDS = 300
 
 
 class Narrator(Protocol):
@@ -44,9 +46,8 @@ class Traffic:
         self.rows = self.right = 0
 
     def send_until(self, done: Callable[[], object], what: str, seconds: float = _PATIENCE_SECONDS) -> None:
-        self.rows = self.right = 0
         deadline = time.monotonic() + seconds
-        while not (self.rows and done()):
+        while not done():
             if time.monotonic() > deadline:
                 raise SidecarError(f"the demo gave up waiting for {what}")
             for _ in range(8):
@@ -68,46 +69,55 @@ class Traffic:
 
 def tell(narrator: Narrator, settings: Settings, prometheus: str | None, keep_running: bool) -> None:
     """`prometheus` is the program's path, or None to do without."""
+    narrator.step("Train a small classifier on noisy digits, and record its baseline")
+    digits = Digits()
+    model = train(digits)
+    baseline = Baseline.record(model, digits.draw(_ROWS)[0].split(256))
+    narrator.say(f"The baseline holds the statistics of {baseline.samples:,} images.")
+
     with ExitStack() as exits:
-        server = exits.enter_context(Server(settings))
-        narrator.step("Train a small classifier on noisy digits, and record its baseline")
-        digits = Digits()
-        model = train(digits)
-        baseline = Baseline.record(model, digits.draw(_BASELINE_ROWS)[0].split(256))
-        narrator.say(f"The baseline holds the statistics of {baseline.samples:,} images.")
+        narrator.step("Serve it, and send it traffic over gRPC")
+        with _deployed(model, "1", baseline, settings, digits) as (server, traffic):
+            narrator.say(f"gRPC: {server.grpc_address}   status page: {server.http_url}/")
+            alerting = exits.enter_context(_prometheus(prometheus, server)) if prometheus else None
+            if alerting:
+                narrator.say(f"Prometheus, with the shipped rules: {alerting.url}")
+            _judge(narrator, server, traffic)
 
-        narrator.step("Serve it, and send healthy traffic over gRPC")
-        server.load(LoadedModel(model, NAME), baseline=baseline, window=_WINDOW_SECONDS, sample_rate=1.0)
-        narrator.say(f"gRPC: {server.grpc_address}   status page: {server.http_url}/")
-        alerting = exits.enter_context(_prometheus(prometheus, server)) if prometheus else None
-        if alerting:
-            narrator.say(f"Prometheus, with the shipped rules: {alerting.url}")
-        channel = exits.enter_context(grpc.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]))
-        traffic, report = Traffic(channel, digits), server.monitor.report
-        traffic.send_until(lambda: traffic.rows >= _HEALTHY_ROWS and report().status != "unknown", "a verdict")
-        narrator.say(traffic.summary())
-        narrator.show(report())
-
-        narrator.step(f"Break one layer: multiply the weights of {BROKEN_LAYER} by {SCALE}")
+        narrator.step(f"Deploy a bad version, in which the weights of {BROKEN_LAYER} are {SCALE} times too large")
         with torch.no_grad():
             model.get_parameter(f"{BROKEN_LAYER}.weight").mul_(SCALE)
-        # After two windows, no healthy sample is left to dilute the figures.
-        settled = time.monotonic() + 2 * _WINDOW_SECONDS
-        traffic.send_until(lambda: time.monotonic() > settled and report().status == "critical", "a finding")
-        narrator.say(traffic.summary())
-        narrator.show(report())
+        same_ports = replace(settings, grpc_port=server.grpc_port, http_port=server.http_port)
+        server, traffic = exits.enter_context(_deployed(model, "2", baseline, same_ports, digits))
+        _judge(narrator, server, traffic)
 
         if alerting:
-            narrator.step("Wait for Prometheus to fire, which the rules hold back for about a minute")
+            narrator.step("Wait for Prometheus to fire, which takes the rules about a minute")
             traffic.send_until(lambda: _pages(alerting), "an alert")
             for alert in _pages(alerting):
                 narrator.say(f"FIRING {alert['labels']['alertname']}: {alert['annotations']['summary']}")
                 narrator.say(alert["annotations"]["description"].strip())
         else:
-            narrator.say("With Prometheus on the PATH, the demo goes on until a real alert fires.")
+            narrator.say("\nWith Prometheus on the PATH, the demo goes on until a real alert fires.")
         if keep_running:
             narrator.step(f"Still serving at {server.http_url}/ until Ctrl-C")
             traffic.send_until(lambda: False, "Ctrl-C", seconds=float("inf"))
+
+
+@contextmanager
+def _deployed(
+    model: nn.Module, version: str, baseline: Baseline, settings: Settings, digits: Digits
+) -> Iterator[tuple[Server, Traffic]]:
+    with Server(settings) as server:
+        server.load(LoadedModel(model, NAME), baseline=baseline, version=version, sample_rate=1.0)
+        with grpc.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
+            yield server, Traffic(channel, digits)
+
+
+def _judge(narrator: Narrator, server: Server, traffic: Traffic) -> None:
+    traffic.send_until(lambda: traffic.rows >= _ROWS and server.monitor.report().status != "unknown", "a verdict")
+    narrator.say(traffic.summary())
+    narrator.show(server.monitor.report())
 
 
 @contextmanager
