@@ -20,6 +20,7 @@ from sidecar.kernels.transfer import beside_capture
 
 _TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _PROGRAMS = 8192
+_REGISTERS = 168
 _SCRATCH = 1 << 18
 _ALARM_BLOCK = 4096
 _FLOAT32_MIN = torch.finfo(torch.float32).min
@@ -90,7 +91,7 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
     types |= {"sums": "*fp64", "channels": "*fp64", "lo": "fp32", "hi": "fp32", "floor": "fp32"}
     signature = {name: "constexpr" if name in constants else types.get(name, "i64") for name in names}
     attributes = {(0,): [["tt.divisibility", 16]]} if variant.aligned else {}
-    options = {"num_warps": 1 if variant.kernel == "reduce" else 4, "num_stages": 1}
+    options = {"num_warps": 1 if variant.kernel == "reduce" else 4, "num_stages": 1, "maxnreg": _REGISTERS}
     return triton.compile(ASTSource(function, signature, constants, attributes), target, options)
 
 

@@ -62,40 +62,40 @@ class Plan:
         return spread.expand(len(mask), *sizes).reshape(len(mask), -1).contiguous()
 
 
-def channel_axis(site: Site, shape: Shape, dtype: torch.dtype, earlier: Sequence[Plan]) -> int | None:
-    rank = len(shape)
+def channel_axis(site: Site, shape: Shape, dtype: torch.dtype, call: Call, earlier: Sequence[Plan]) -> int | None:
+    rank, axis = len(shape), site.traits.axis
     if rank not in site.channel_axes:
-        axis = site.traits.axis
         if site.role == "input" and not dtype.is_floating_point and rank <= 2:
-            site.channel_axes[rank] = None
+            axis = None
         elif axis is not None and -rank <= axis < rank:
-            site.channel_axes[rank] = axis % rank
-        else:
-            site.channel_axes[rank] = _inherit(shape, earlier[-_LOOK_BACK:] if site.role == "layer" else ())
+            axis %= rank
+        elif site.role != "layer" or (axis := _inherit(shape, earlier[-_LOOK_BACK:])) is None:
+            # Maps are channels-first, unless they are a sequence's heads, or pictures as height x width x colour.
+            last = rank < 4 or call.length in shape[1:3] or (site.role == "input" and shape[-1] <= 4 < shape[1])
+            axis = None if rank < 2 else rank - 1 if last else 1
+        site.channel_axes[rank] = axis
     return site.channel_axes[rank]
 
 
 def _inherit(shape: Shape, earlier: Sequence[Plan]) -> int | None:
     """The channel axis of the latest layer that this tensor can have come from."""
-    if len(shape) < 2:
-        return 0 if earlier and earlier[-1].key[0] == shape and earlier[-1].channel_axis == 0 else None
-    for plan in reversed(earlier):
-        before = plan.key[0]
-        axis = plan.site.channel_axes.get(len(before))
-        if axis is None or plan.site.role != "layer":
-            continue
-        if len(before) == len(shape) and all(shape[i] == size for i, size in enumerate(before) if i != axis):
+    layers = [(tuple(plan.key[0]), plan.site) for plan in reversed(earlier) if plan.site.role == "layer"]
+    sources = [(before, axis) for before, site in layers if (axis := site.channel_axes.get(len(before))) is not None]
+    for before, axis in sources:
+        if before == shape:
+            return axis
+    for before, axis in sources:
+        if len(before) == len(shape) > 1 and all(shape[i] == size for i, size in enumerate(before) if i != axis):
             return axis
         if shape[1:].count(before[axis]) == 1:
             return shape.index(before[axis], 1)
-    # Maps are channels-first, unless they look like a picture stored as height x width x colour.
-    return 1 if len(shape) > 3 and not (shape[-1] in (1, 3, 4) and shape[1] > 4 and not earlier) else len(shape) - 1
+    return None
 
 
 def make_plan(site: Site, key: tuple[Any, ...], call: Call, earlier: Sequence[Plan], time_major: bool) -> Plan:
     """`key` is the tensor's shape, strides and dtype, the dtype that it was read from, and the call's context."""
     shape, strides, dtype, source_dtype = tuple(key[0]), key[1], key[2], key[3]
-    channel = channel_axis(site, shape, source_dtype, earlier)
+    channel = channel_axis(site, shape, source_dtype, call, earlier)
     side = "decoder_mask" if call.sides and not _SOURCE_SIDE.search(site.name) else "mask"
     if site.role == "input":
         side = "decoder_mask" if site.name.startswith(("decoder_", "tgt")) else "mask"

@@ -18,7 +18,7 @@ _ACTIVATIONS: dict[str, tuple[str, Flat]] = {
     name.lower(): (name, flat)
     for name, flat in {
         **dict.fromkeys(
-            "ReLU LeakyReLU PReLU RReLU ELU SELU CELU GELU SiLU Mish Hardswish Softplus".split(), _RECTIFIER
+            ["ReLU", "LeakyReLU", "PReLU", "RReLU", "ELU", "SELU", "CELU", "GELU", "SiLU", "Mish", "Hardswish", "Softplus"], _RECTIFIER
         ),
         "Tanh": (-0.99, 0.99),
         "Sigmoid": (0.005, 0.995),
@@ -66,7 +66,7 @@ def of_class(names: Sequence[str]) -> Kind:
             if pattern.fullmatch(name):
                 return Kind(own, axis=axis, linear=name in ("Linear", "Conv1D"))
     # Only the norms themselves: their subclasses often work on channels-first maps.
-    if own in ("LayerNorm", "RMSNorm"):
+    if own == "LayerNorm" or own.endswith("RMSNorm"):
         return Kind(own, axis=-1)
     return Kind(own, maskable="Norm" not in own)
 
@@ -78,8 +78,8 @@ def of_module(module: nn.Module) -> Kind:
         return replace(kind, flat=(float(module.min_val), float(module.max_val)), clamps=True)
     if all(parameter.numel() <= 1 for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)):
         kind = as_rectifier(kind)
-    bias = module._parameters.get("bias")
-    if kind.linear and type(bias) is nn.Parameter and not bias.is_meta and bias.isneginf().any():
+    bias = getattr(module, "bias", None) if kind.linear else None
+    if type(bias) is nn.Parameter and not bias.is_meta and bias.isneginf().any():
         return replace(kind, maskable=True)
     return replace(kind, time_major=getattr(module, "batch_first", None) is False)
 

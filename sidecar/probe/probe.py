@@ -86,8 +86,7 @@ class Probe:
         self, call: Callable[..., Any], args: Args, kwargs: Kwargs, wait: bool = False
     ) -> tuple[Any, Pending | None]:
         """Observe a call in line. Only the model's own errors are raised."""
-        self._passes += 1
-        explore = self._passes <= _EXPLORE_FIRST or self._passes % _EXPLORE_EVERY == 0
+        explore = self._passes < _EXPLORE_FIRST or self._passes % _EXPLORE_EVERY == 0
         if explore:
             self.refresh()
         return self._run(self._taps, call, args, kwargs, wait, explore=explore)
@@ -185,6 +184,7 @@ class Probe:
     def _finish(self, recording: Recording, run: Pass, stopwatch: Stopwatch) -> Pending | None:
         if run.unreadable or recording.unreadable:
             self._unreadable.update(run.unreadable + recording.unreadable)
+        self._passes += 1
         plans = recording.plans
         if not plans:
             self.go_blind("its calls have no tensor that can be read")
@@ -196,7 +196,7 @@ class Probe:
             if len(self._shapes) >= _MOST_SHAPES:
                 self._shapes.clear()
             known = self._shapes[key] = Shape(recording), layers
-        if not run.calls and self._catalog.watched:
+        if not (run.calls or self._taps.compiled) and self._catalog.watched:
             self.go_blind("none of its layers' hooks fired")
         self._capacity = known[0].rows, known[0].slots
         pending = Pending(recording, known[0], stopwatch)

@@ -62,9 +62,9 @@ class Recording:
         call = self.call
         for salt, (name, tensor) in enumerate(call.inputs.items()):
             plan = self._reduce(self.catalog.end("input", name), tensor)
-            if plan is None or not plan.layer.tied or tensor.is_nested:
+            x = readable(tensor) if tensor.is_floating_point() or tensor.is_quantized else tensor
+            if plan is None or x is None or not plan.layer.tied:
                 continue
-            x = tensor.dequantize() if tensor.is_quantized else tensor
             x, mask = _by_sample(x, plan), self._leading_mask(plan, x)
             self.summaries.add(f"key:{name}", summaries.row_keys, salt, x, mask)
             if (x.is_floating_point() or x.dtype == torch.uint8) and (mask is None or x.dim() == 3):
@@ -79,8 +79,8 @@ class Recording:
         for name, tensor in list(named_tensors("output", output).items())[:MOST_ENDS]:
             if tensor.is_floating_point() and name != "loss":
                 plan = self._reduce(self.catalog.end("output", name), tensor)
-                if plan is not None and plan.layer.tied and not tensor.is_nested:
-                    outputs[name], plans[name] = _by_sample(tensor, plan), plan
+                if plan is not None and plan.layer.tied and (x := readable(tensor)) is not None:
+                    outputs[name], plans[name] = _by_sample(x, plan), plan
         if self.call.seen is not None:
             self.summaries.add("lengths", summaries.lengths, None, self.call.seen)
         if self._hidden is not None and type(hidden := self._hidden[0]) is Tensor and hidden.is_floating_point():
