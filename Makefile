@@ -39,9 +39,11 @@ $(BIN)/python:
 	$(INSTALL) .
 	@touch $@
 
-.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev]'
-	@touch $@ .venv/.installed
+# A CUDA torch brings its own Triton. Beside a CPU torch, the kernel tests get the one that they were tried with.
+.venv/.installed-dev: .venv/.installed
+	$(INSTALL) '.[dev]' $$($(BIN)/python -c \
+		'import sys, torch; print("triton==3.6.0" if sys.platform == "linux" and not torch.version.cuda else "")')
+	@touch $@
 
 .tools/deploy/bin/helm:
 	@command -v micromamba > /dev/null || { echo "This needs micromamba: https://mamba.readthedocs.io" >&2; exit 1; }

@@ -88,7 +88,7 @@ def write_weights(target: Path, rows: int) -> None:
     model, test = train(rows=rows), read("test", 2000)
     target.mkdir(parents=True, exist_ok=True)
     for name, scale in (("good", 1), ("bad", 8)):
-        model.get_parameter("head.fc.weight").data *= scale
+        model.get_parameter("block2.conv.weight").data *= scale
         save_file(model.state_dict(), target / f"{name}.safetensors")
         print(f"{target / name}.safetensors: accuracy {accuracy(model, *test):.1%}")
 

@@ -52,30 +52,28 @@ def baseline(
 
     from sidecar import offline
     from sidecar.cli import display
+    from sidecar.health.recorder import MIN_SAMPLES
     from sidecar.loading import load_data, load_model
     from sidecar.probe import Selection
 
     with display.stdout_reserved():
         loaded = load_model(model, weights, device, dtype, preprocess)
         batches = load_data(data, loaded, batch_size, allow_nan=False)
-        selection = Selection(
-            include=tuple(include or ()),
-            exclude=tuple(exclude or ()),
-            max_layers=max_layers or Selection().max_layers,
-            output_kind=output_kind.value if output_kind else loaded.output_kind or "auto",
-        )
+        chosen = options.selection(include, exclude, max_layers, output_kind)
+        selection = Selection(**{"output_kind": loaded.output_kind or "auto", **chosen})
         with display.progress("Recording", batches.rows) as advance:
             recorded, report = offline.record(loaded.module, batches, selection, advance)
 
     display.print_notes([*batches.notes, *report.coverage.notes])
     display.print_layers(report, all_layers)
     display.print_findings(report.findings)
-    display.print_unjudged(report)
     if fail_on.is_met_by(report.findings):
         display.console().print(f"Wrote nothing, as this model should not become the normal (--fail-on {fail_on}).")
         raise typer.Exit(1)
     recorded.save(output)
     display.console().print(f"Wrote {output}: {len(report.layers):,} layers, {recorded.samples:,} samples.")
+    if not recorded.profiles:
+        display.console().print(f"It can judge nothing: that needs {MIN_SAMPLES} distinct samples.", style="yellow")
     if report.findings:
         display.console().print("It takes the findings above as normal. If they are not, run: sidecar diagnose")
 

@@ -25,6 +25,10 @@ def check(
     device: options.Device = None,
     dtype: options.Dtype = None,
     preprocess: options.Preprocess = None,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
+    max_layers: options.MaxLayers = None,
+    output_kind: options.OutputKind = None,
 ) -> None:
     """Judge the model on a data set against a baseline."""
     if html:
@@ -35,6 +39,7 @@ def check(
 
     # The small files first, so that a mistake in one shows before a large model has loaded.
     normal = Baseline.load(baseline)
+    normal = replace(normal, selection=normal.selection | options.selection(include, exclude, max_layers, output_kind))
     rules = PolicyFile(policy) if policy else None
 
     from sidecar import offline

@@ -59,16 +59,12 @@ def print_findings(findings: Sequence[Finding], muted: bool = False) -> None:
         console().print(Text.assemble(label, " ", (finding.kind, "bold"), ": ", printable(finding.message)))
 
 
-def print_unjudged(report: Report) -> None:
-    for sentence in report.unjudged:
-        console().print(Text.assemble(("not judged", STYLES["unknown"]), ": ", printable(sentence)))
-
-
 def print_report(report: Report, all_layers: bool = False) -> None:
     """The table of layers, and then the verdict, which is thus what stays on the screen."""
     print_layers(report, all_layers)
     out = console()
-    print_unjudged(report)
+    for sentence in report.unjudged:
+        out.print(Text.assemble(("not judged", STYLES["unknown"]), ": ", printable(sentence)))
     if report.weights_match is False:
         now, then = report.model.fingerprint[:12], (report.baseline_fingerprint or "")[:12]
         out.print(f"The weights differ from the baseline's: fingerprint {now} against {then}.")

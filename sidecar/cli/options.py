@@ -54,6 +54,20 @@ Exclude = Annotated[list[str] | None, option("--exclude", "Leave these layers ou
 MaxLayers = Annotated[int | None, option("--max-layers", "The most layers to watch (512).", "N", "Layers", min=1)]
 OutputKind = Annotated[Scores | None, option("--output-kind", "What the output is, for its entropy.", None, "Layers")]
 
+
+def selection(
+    include: list[str] | None, exclude: list[str] | None, max_layers: int | None, output_kind: Scores | None
+) -> dict[str, Any]:
+    """Those of the four that were given, as the fields of a Selection."""
+    fields = {
+        "include": tuple(include or ()),
+        "exclude": tuple(exclude or ()),
+        "max_layers": max_layers,
+        "output_kind": output_kind and output_kind.value,
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
 BASELINE_HELP = "A file from `sidecar baseline`."
 Baseline = Annotated[Path, option("--baseline", BASELINE_HELP, "FILE")]
 OptionalBaseline = Annotated[Path | None, option("--baseline", BASELINE_HELP, "FILE")]

@@ -124,6 +124,9 @@ def test_the_baseline_keeps_its_choice_of_layers(tmp_path):
     report = sidecar("check", MODEL, "--baseline", tmp_path / "b", "--data", "train.npy", "--json").json
     assert [layer["kind"] for layer in report["layers"]] == ["Tanh"] * 4
     assert report["entropy"] is None and report["layers"][0]["name"] != "blocks.0.act"
+    narrowed = sidecar(*CHECK, "new.npy", "--include", "blocks.2.*", "--output-kind", "regression", "--json").json
+    assert [layer["name"] for layer in narrowed["layers"]] == ["blocks.2.fc", "blocks.2.act"]
+    assert (narrowed["status"], narrowed["entropy"]) == ("ok", None)
 
 
 def test_a_long_table_is_thinned_and_names_stay_text(tmp_path):
@@ -131,6 +134,7 @@ def test_a_long_table_is_thinned_and_names_stay_text(tmp_path):
     thinned = sidecar("baseline", "mine.py:deep", *command).out
     shown = len(re.findall(r"^blocks\.", thinned, re.MULTILINE))
     assert shown < 40 and f"{120 - shown} more layers are not shown" in thinned and "blocks.59.act " in thinned
+    assert "It can judge nothing" in thinned
     assert sidecar("baseline", "mine.py:deep", *command, "--all-layers").out.count(" Tanh ") == 60
     assert "[red] [2J:smile:" in sidecar("baseline", "mine.py:odd", *command).out
 

@@ -20,7 +20,7 @@ def test_only_the_replica_with_the_scaled_layer_fires(tmp_path):
     check = ("check", model, "--baseline", baseline, "--data", batches % "check", "--json", "--weights")
     passed, failed = sidecar(*check, good), sidecar(*check, bad)
     assert (passed.status, passed.json["findings"], passed.json["unjudged"]) == (0, [], [])
-    assert (failed.status, failed.json["culprit"]) == (1, "head.fc")
+    assert (failed.status, failed.json["culprit"]) == (1, "block2.conv")
 
     with ExitStack() as exits:
         options = ("--baseline", baseline, "--sample-rate", 1, "--weights")
