@@ -1,0 +1,200 @@
+"""What the model takes and gives: for its metadata, and to tell a caller's mistake from the model's."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sidecar.loading import LoadedModel
+from sidecar.loading.messages import brief
+from sidecar.loading.signature import first_layer
+from sidecar.serving.failures import Exhausted, InvalidRequest, RequestError, quoted
+from sidecar.serving.jobs import Form, Job
+from sidecar.serving.request import Tensors
+from sidecar.serving.runner import Runner
+from sidecar.serving.tensors import DATATYPES, FLOATS, Shape, WireTensor
+from sidecar.serving.tracing import Trace, trace_pass
+
+_ABOUT_SHAPES = re.compile(r"shape|size|dimension|dtype|scalar type|channels|not implemented for|to unpack", re.I)
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED", re.I)
+
+
+class Spec(NamedTuple):
+    datatype: str
+    shape: Shape
+    """-1 where the size varies."""
+
+    def __str__(self) -> str:
+        return f"{self.datatype} {list(self.shape)}"
+
+    def fits(self, wire: WireTensor) -> bool:
+        """Floats are converted to the model's own type, so any of them will do."""
+        if wire.datatype != self.datatype and not {wire.datatype, self.datatype} <= FLOATS:
+            return False
+        sizes = zip(self.shape, wire.shape, strict=False)
+        return len(wire.shape) == len(self.shape) and all(size == own or (own < 0 < size) for own, size in sizes)
+
+
+Specs = dict[str, Spec]
+
+
+class Description:
+    """It starts from an example, if there is one, and widens with each new form of request that is answered."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+        self.inputs: Specs = {}
+        self.outputs: Specs = {}
+        self._guessed = False
+        self._table_sizes: dict[str, int] = {}
+        self._max_length: int | None = None
+
+    def discover(self, runner: Runner) -> dict[str, Tensor] | None:
+        """Find inputs that the model runs on, and which of their axes may vary. Call it in a rehearsal."""
+        given = _given_example(self._loaded)
+        for example in [given] if given else _guesses(self._loaded):
+            if self._try(runner, example):
+                break
+        else:
+            return None
+        self._guessed = not given
+        with suppress(Exception):
+            self.note_trace(trace_pass(runner, example))
+        # Inputs of one size along an axis, such as tokens and their mask, must grow together.
+        for axis, size in {(axis, size) for x in example.values() for axis, size in enumerate(x.shape)}:
+            grown = {name: _grown(x, axis) if x.shape[axis : axis + 1] == (size,) else x for name, x in example.items()}
+            if axis == 0 or self._max_length is None or 2 * size <= self._max_length:
+                self._try(runner, grown)
+        return example
+
+    def _try(self, runner: Runner, inputs: Mapping[str, Tensor]) -> bool:
+        try:
+            outputs = runner.eager(runner.place({name: x.clone() for name, x in inputs.items()}))
+            self._widen({name: _spec(x) for name, x in inputs.items()}, {name: _spec(x) for name, x in outputs.items()})
+        except Exception:
+            return False
+        return True
+
+    def note_trace(self, trace: Trace) -> None:
+        self._table_sizes = self._table_sizes | trace.table_sizes
+        self._max_length = self._max_length or trace.max_length
+
+    def note_answer(self, job: Job, answer: Tensors) -> None:
+        inputs = {name: Spec(*job.input(name)[:2]) for name in job.form.sources}
+        outputs = {name: Spec(wire.datatype, wire.shape) for name, wire in answer.items()}
+        if self._guessed and _ranks(inputs) != _ranks(self.inputs):
+            self.inputs, self.outputs = {}, {}
+        self._guessed = False
+        if not self.inputs and job.form.rows and not self._loaded.fixed_rows:
+            inputs, outputs = (_any_rows(specs, job.form.rows) for specs in (inputs, outputs))
+        self._widen(inputs, outputs)
+
+    def _widen(self, inputs: Specs, outputs: Specs) -> None:
+        # Replaced whole, because the event loop reads them meanwhile.
+        self.inputs, self.outputs = _widened(self.inputs, inputs), _widened(self.outputs, outputs)
+
+    def shown_inputs(self) -> Specs:
+        """Until something has run, only the names are known."""
+        if self.inputs:
+            return self.inputs
+        if self._loaded.raw_inputs:
+            return dict.fromkeys(self._loaded.raw_inputs, Spec("BYTES", (-1,)))
+        return dict.fromkeys(self._loaded.required_inputs, Spec(DATATYPES[self._loaded.dtype or torch.float32], (-1,)))
+
+    def check_indices(self, inputs: Mapping[str, Tensor], form: Form) -> None:
+        """On CUDA, one index outside its table would break the context for every caller."""
+        for name, size in self._table_sizes.items():
+            if (x := inputs.get(name)) is not None and x.numel() and x.dtype in (torch.int32, torch.int64):
+                low, high = x.aminmax()
+                if low < 0 or high >= size:
+                    raise InvalidRequest(f"tensor {quoted(form.sources[name])} is expected to hold 0 to {size - 1}")
+        if (
+            self._max_length
+            and (x := inputs.get("input_ids")) is not None
+            and x.ndim
+            and x.shape[-1] > self._max_length
+        ):
+            name = quoted(form.sources["input_ids"])
+            raise InvalidRequest(f"tensor {name} has {x.shape[-1]} tokens; expected at most {self._max_length}")
+
+    def blame(self, job: Job, error: BaseException) -> RequestError:
+        """What to tell the caller whose request, run alone, made the model raise."""
+        if isinstance(error, RequestError):
+            # A new one, as the old one's traceback would keep the failed pass's tensors alive.
+            return type(error)(str(error))
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)[:500]):
+            return Exhausted("the server ran out of memory for this request; send fewer or smaller rows")
+        cause = brief(error).encode("ascii", "replace").decode()
+        given = {name: f"{quoted(key)} is {Spec(*job.input(name)[:2])}" for name, key in job.form.sources.items()}
+        if not job.form.answered:
+            for name, spec in self.inputs.items():
+                if name in given and not spec.fits(job.input(name)):
+                    return InvalidRequest(f"tensor {given[name]}; expected {spec} ({cause})")
+        misshapen = not job.form.answered and _ABOUT_SHAPES.search(cause)
+        if misshapen or (isinstance(error, IndexError) and "index out of range in self" in cause):
+            return InvalidRequest(f"the model cannot run when tensor {' and '.join(list(given.values())[:4])}: {cause}")
+        return RequestError(f"the model raised {cause}")
+
+
+def _given_example(loaded: LoadedModel) -> dict[str, Tensor] | None:
+    if (batch := loaded.example()) is None:
+        return None
+    named = dict(zip(loaded.binder.signature.positional, batch.args, strict=False)) | batch.kwargs
+    return {name: value.detach().cpu() for name, value in named.items() if isinstance(value, Tensor)}
+
+
+def _guesses(loaded: LoadedModel) -> Iterator[dict[str, Tensor]]:
+    """Inputs that suit the first layer. They are zeros, which are in range for whatever they index."""
+    if len(loaded.required_inputs) != 1:
+        return
+    layer, dtype = first_layer(loaded.module), loaded.dtype
+    shapes: list[Shape] = []
+    if isinstance(layer, nn.Linear):
+        shapes = [(layer.in_features,), (8, layer.in_features)]
+    elif isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        axes = len(layer.kernel_size)
+        shapes = [(layer.in_channels, *[size] * axes) for size in (32, 28, 64, 224) if size**axes < 2**20]
+    elif isinstance(layer, nn.BatchNorm1d):
+        shapes = [(layer.num_features,)]
+    elif isinstance(layer, nn.LayerNorm):
+        shapes = [tuple(layer.normalized_shape)]
+    elif isinstance(layer, nn.RNNBase):
+        shapes = [(8, layer.input_size)]
+    elif isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        shapes, dtype = [(8,)], torch.int64
+    for shape in shapes:
+        yield {loaded.required_inputs[0]: torch.zeros(2, *shape, dtype=dtype)}
+
+
+def _grown(tensor: Tensor, axis: int) -> Tensor:
+    """Twice the size, since a stride or a pooling would hide a smaller change."""
+    return torch.cat([tensor, tensor], axis)
+
+
+def _spec(value: Tensor | list[bytes]) -> Spec:
+    if isinstance(value, list):
+        return Spec("BYTES", (len(value),))
+    return Spec(DATATYPES[value.dtype], tuple(value.shape))
+
+
+def _ranks(specs: Specs) -> dict[str, int]:
+    return {name: len(spec.shape) for name, spec in specs.items()}
+
+
+def _any_rows(specs: Specs, rows: int) -> Specs:
+    return {
+        name: Spec(spec.datatype, (-1, *spec.shape[1:])) if spec.shape[:1] == (rows,) else spec
+        for name, spec in specs.items()
+    }
+
+
+def _widened(known: Specs, seen: Specs) -> Specs:
+    widened = dict(known or seen)
+    for name, spec in known.items():
+        if name in seen and len(seen[name].shape) == len(spec.shape):
+            sizes = zip(spec.shape, seen[name].shape, strict=True)
+            widened[name] = Spec(spec.datatype, tuple(old if old == new else -1 for old, new in sizes))
+    return widened

@@ -1,0 +1,34 @@
+"""Why a request was not answered. Each cause carries its status on both transports."""
+
+
+class RequestError(Exception):
+    """Its message is one line, and is sent to the caller."""
+
+    code = "INTERNAL"
+    """The name of a gRPC status code."""
+    http_status = 500
+
+
+class InvalidRequest(RequestError):
+    code, http_status = "INVALID_ARGUMENT", 400
+
+
+class TooLarge(InvalidRequest):
+    http_status = 413
+
+
+class UnknownModel(RequestError):
+    code, http_status = "NOT_FOUND", 404
+
+
+class Exhausted(RequestError):
+    code, http_status = "RESOURCE_EXHAUSTED", 429
+
+
+class Unavailable(RequestError):
+    code, http_status = "UNAVAILABLE", 503
+
+
+def quoted(text: object) -> str:
+    """A caller's own words, fit to be sent back: gRPC drops a status whose message is over a few kilobytes."""
+    return ascii(str(text)[:60])

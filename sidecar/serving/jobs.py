@@ -1,0 +1,129 @@
+"""A request in the queue, and how several become one batch and back."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from sidecar.loading import LoadedModel
+from sidecar.serving.failures import RequestError
+from sidecar.serving.request import Tensors
+from sidecar.serving.signature import Outputs, match_inputs
+from sidecar.serving.tensors import Shape, WireTensor, concatenate, from_torch, to_torch
+
+MASK = "attention_mask"
+
+Kind = tuple[tuple[str, str, int], ...]
+"""Each input's parameter name, datatype and rank."""
+
+
+@dataclass(slots=True, eq=False)
+class Form:
+    """What follows from a request's names, datatypes and shapes. Worked out once, and shared by all like it."""
+
+    sources: dict[str, str]
+    """Parameter -> its name on the wire."""
+    kind: Kind
+    rows: int
+    """0 when the inputs share no first axis."""
+    row_shapes: tuple[Shape, ...]
+    size_bytes: int
+    length: int
+    """Tokens in each row, when the inputs are Hugging Face text; else 0."""
+    answered: bool = False
+
+    @classmethod
+    def of(cls, loaded: LoadedModel, inputs: Tensors) -> "Form":
+        sources = dict(sorted(match_inputs(loaded, inputs).items()))
+        wires = [inputs[key] for key in sources.values()]
+        first = wires[0].shape
+        size_bytes = sum(len(wire.data) for wire in wires)
+        has_rows = size_bytes and first and all(wire.shape[:1] == first[:1] for wire in wires)
+        is_text = MASK in loaded.input_names and sources.keys() <= loaded.pad_values.keys()
+        return cls(
+            sources,
+            kind=tuple((name, wire.datatype, len(wire.shape)) for name, wire in zip(sources, wires, strict=True)),
+            rows=first[0] if has_rows else 0,
+            row_shapes=tuple(wire.shape[1:] for wire in wires),
+            size_bytes=size_bytes,
+            length=first[1] if is_text and len(first) == 2 and all(wire.shape == first for wire in wires) else 0,
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    form: Form
+    inputs: Tensors
+    """By their names on the wire."""
+    monitor: bool = True
+    alone: bool = False
+    """Set once a batch that held it has failed."""
+    outcome: Tensors | RequestError | None = None
+    queued_at: float = 0.0
+    future: asyncio.Future[None] = field(init=False)
+
+    def input(self, parameter: str) -> WireTensor:
+        return self.inputs[self.form.sources[parameter]]
+
+    @property
+    def can_be_padded(self) -> bool:
+        """A position with nothing before it to attend to would attend to the padding as well."""
+        if MASK not in self.form.sources:
+            return True
+        mask = self.input(MASK).data
+        return all(mask[:: len(mask) // self.form.rows])
+
+
+def join(jobs: Sequence[Job], pad_values: Mapping[str, int], pinned: bool = False) -> dict[str, Tensor]:
+    """The jobs' inputs, one under the other, by parameter name."""
+    form = jobs[0].form
+    if len(jobs) == 1:
+        return {name: to_torch(jobs[0].inputs[key], pinned) for name, key in form.sources.items()}
+    rows = sum([job.form.rows for job in jobs])
+    if form.length and any(job.form.length != form.length for job in jobs):
+        return _pad(jobs, rows, pad_values, pinned)
+    return {
+        name: concatenate([job.inputs[job.form.sources[name]] for job in jobs], (rows, *row_shape), pinned)
+        for name, row_shape in zip(form.sources, form.row_shapes, strict=True)
+    }
+
+
+def _pad(jobs: Sequence[Job], rows: int, pad_values: Mapping[str, int], pinned: bool) -> dict[str, Tensor]:
+    """Always on the right, whatever side the tokenizer pads: every token keeps the position that it has alone."""
+    lengths = torch.tensor([job.form.length for job in jobs for _ in range(job.form.rows)])
+    real = torch.arange(int(lengths.max())) < lengths[:, None]  # [rows, longest]
+    padded = {MASK: real.long().pin_memory() if pinned else real.long()}
+    for name in jobs[0].form.sources:
+        tokens = concatenate([job.input(name) for job in jobs], (int(lengths.sum()),))
+        blank = torch.full((rows, real.shape[1]), pad_values[name], dtype=tokens.dtype, pin_memory=pinned)
+        padded[name] = blank.masked_scatter_(real, tokens)
+    return padded
+
+
+class NoBatchAxis(Exception):
+    """An output cannot be shared out among the jobs of a batch."""
+
+
+def split(outputs: Outputs, jobs: Sequence[Job], length_axes: Mapping[str, Sequence[int]]) -> list[Tensors]:
+    """Each job's own rows. `length_axes` names each output's axes that run over tokens, to be cut to the job's."""
+    if len(jobs) == 1:
+        return [{name: from_torch(value) for name, value in outputs.items()}]
+    rows = sum([job.form.rows for job in jobs])
+    answers: list[Tensors] = [{} for _ in jobs]
+    for name, value in outputs.items():
+        if (isinstance(value, Tensor) and not value.ndim) or len(value) != rows:
+            raise NoBatchAxis(f"its output {name} has no batch axis")
+        if (axes := length_axes.get(name)) and isinstance(value, Tensor):
+            for job, answer, part in zip(jobs, answers, value.split([job.form.rows for job in jobs]), strict=True):
+                for axis in axes:
+                    part = part.narrow(axis, 0, job.form.length)
+                answer[name] = from_torch(part)
+            continue
+        datatype, shape, data = from_torch(value)
+        row_shape, row_size, end = shape[1:], len(data) // rows, 0
+        for job, answer in zip(jobs, answers, strict=True):
+            start, end = end, end + job.form.rows * row_size
+            answer[name] = WireTensor(datatype, (job.form.rows, *row_shape), data[start:end])
+    return answers

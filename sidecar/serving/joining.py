@@ -1,0 +1,162 @@
+"""Which requests share a forward pass. None do until the model has been shown to treat rows independently."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+import torch
+
+from sidecar.serving.description import Description
+from sidecar.serving.independence import (
+    Dependent,
+    Rounding,
+    Undecided,
+    answers_of,
+    find_length_axes,
+    show_independence,
+)
+from sidecar.serving.jobs import Form, Job, Kind, NoBatchAxis, join, split
+from sidecar.serving.logs import log
+from sidecar.serving.request import Tensors
+from sidecar.serving.runner import Runner
+from sidecar.serving.settings import Settings
+from sidecar.serving.tracing import trace_pass
+
+_LOOK_AHEAD = 256
+_MAX_KINDS = 256
+_MAX_SHAPES = 1024
+
+
+@dataclass(slots=True)
+class Verdict:
+    """On one kind of request."""
+
+    refusal: str | None = None
+    rounding: Rounding | None = None
+    """None when joining is forced."""
+    length_axes: dict[str, list[int]] | None = None
+    """None when texts of different lengths cannot be joined."""
+    checked_rows: dict[object, int] = field(default_factory=dict)
+    """For each shape of row: the largest real batch that has been compared with a pass alone."""
+
+    def __str__(self) -> str:
+        if self.refusal:
+            return f"Requests run one by one, because of the model: {self.refusal}. --batch joins them anyway."
+        why = "the model treats rows independently" if self.rounding else "--batch says so"
+        return f"Requests are joined{'' if self.length_axes is None else ' and padded'} into batches: {why}."
+
+
+class Joiner:
+    """`may_join` and `choose` run on the event loop, and the rest on the model's threads."""
+
+    def __init__(self, runner: Runner, description: Description, settings: Settings) -> None:
+        self._runner, self._description = runner, description
+        self._forced = settings.batch is True
+        self._max_rows = 0 if settings.batch is False or runner.loaded.fixed_rows else settings.max_batch_size
+        self.verdicts: dict[Kind, Verdict] = {}
+
+    def may_join(self, form: Form) -> bool:
+        if not 0 < form.rows < self._max_rows or 2 * form.size_bytes > self._runner.batch_bytes:
+            return False
+        verdict = self.verdicts.get(form.kind)
+        return verdict.refusal is None if verdict else len(self.verdicts) < _MAX_KINDS
+
+    def choose(self, queue: Iterable[Job]) -> list[Job]:
+        """The oldest job, and those that can run with it."""
+        waiting = iter(queue)
+        first = next(waiting)
+        form = first.form
+        if first.alone or not self.may_join(form):
+            return [first]
+        others = [
+            job
+            for job in islice(waiting, _LOOK_AHEAD + self._max_rows)
+            if job.monitor is first.monitor and job.form.kind == form.kind and job.form.rows and not job.alone
+        ]
+        verdict = self.verdicts.get(form.kind)
+        if form.length and verdict and verdict.length_axes is not None and first.can_be_padded:
+            others = [job for job in others if job.form.length and job.can_be_padded]
+            others.sort(key=lambda job: abs(job.form.length - form.length))
+        else:
+            others = [job for job in others if job.form.row_shapes == form.row_shapes]
+        return self._fill(first, others)
+
+    def _fill(self, first: Job, others: Iterable[Job]) -> list[Job]:
+        jobs, rows, size_bytes, longest = [first], first.form.rows, first.form.size_bytes, first.form.length
+        for job in others:
+            form = job.form
+            if rows + form.rows > self._max_rows or size_bytes + form.size_bytes > self._runner.batch_bytes:
+                continue
+            padding = (form.length - longest) * rows if form.length > longest else (longest - form.length) * form.rows
+            if padding <= self._runner.spare_tokens:
+                jobs.append(job)
+                rows, size_bytes, longest = rows + form.rows, size_bytes + form.size_bytes, max(longest, form.length)
+        return jobs
+
+    def answer(self, jobs: Sequence[Job]) -> list[Tensors] | None:
+        """One answer for each job, or None if they must run one by one. The model's errors pass through."""
+        runner, first = self._runner, jobs[0]
+        verdict = _ALONE if len(jobs) == 1 else self.verdicts.get(first.form.kind) or self.examine(jobs)
+        if verdict is None or verdict.refusal:
+            return None
+        inputs = join(jobs, runner.loaded.pad_values, runner.pinned)
+        self._description.check_indices(inputs, first.form)
+        try:
+            answers = split(runner.forward(inputs, first.monitor), jobs, verdict.length_axes or {})
+            if verdict.rounding is not None:
+                self._spot_check(verdict, verdict.rounding, jobs, answers)
+        except (NoBatchAxis, Dependent) as error:
+            self._decide(first.form.kind, Verdict(str(error)))
+            return None
+        return answers
+
+    def _spot_check(self, verdict: Verdict, rounding: Rounding, jobs: Sequence[Job], answers: list[Tensors]) -> None:
+        """A model can branch on shapes too, so each batch that is the largest yet has one answer checked."""
+        form = jobs[0].form
+        shape = "text" if form.length else form.row_shapes
+        rows = sum([job.form.rows for job in jobs])
+        if rows <= verdict.checked_rows.get(shape, 0):
+            return
+        index = min(reversed(range(len(jobs))), key=lambda i: (jobs[i].form.rows, jobs[i].form.length))
+        if name := rounding.difference(answers[index], answers_of(self._runner, [jobs[index]], {})[0]):
+            raise Dependent(f"a row's {name} changes in a batch of {rows}")
+        if len(verdict.checked_rows) >= _MAX_SHAPES:
+            verdict.checked_rows.clear()
+        verdict.checked_rows[shape] = rows
+
+    def examine(self, jobs: Sequence[Job]) -> Verdict | None:
+        """The verdict on this kind of request, or None if these ones cannot settle it. They have equal shapes."""
+        runner, form = self._runner, jobs[0].form
+        inputs = join(jobs, {})
+        self._description.check_indices(inputs, form)
+        rows = [{name: x[i : i + 1] for name, x in inputs.items()} for i in range(sum(job.form.rows for job in jobs))]
+        verdict = Verdict()
+        with runner.rehearsal() as changed:
+            if known := self.verdicts.get(form.kind):
+                return known
+            # If this raises, the request is at fault and nothing has been learnt about the model.
+            answers_of(runner, jobs[:1], {})
+            try:
+                if not self._forced:
+                    trace = trace_pass(runner, rows[0])
+                    self._description.note_trace(trace)
+                    verdict.rounding = show_independence(runner, rows, trace, changed)
+                if form.length:
+                    verdict.length_axes = find_length_axes(runner, rows[0], verdict.rounding)
+            except (Undecided, torch.OutOfMemoryError):
+                return None
+            except Dependent as error:
+                verdict.refusal = str(error)
+            except Exception as error:
+                verdict.refusal = f"it raises {type(error).__name__} when it is tried on single rows"
+            return self._decide(form.kind, verdict)
+
+    def _decide(self, kind: Kind, verdict: Verdict) -> Verdict:
+        self.verdicts[kind] = verdict
+        inputs = [f"{name}: {datatype}, rank {rank}" for name, datatype, rank in kind]
+        log("batching", logging.WARNING if verdict.refusal else logging.INFO, verdict=str(verdict), inputs=inputs)
+        return verdict
+
+
+_ALONE = Verdict()

@@ -1,0 +1,103 @@
+"""ModelInfer's protobuf messages <-> requests and tensors."""
+
+from functools import lru_cache
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from sidecar.serving.failures import InvalidRequest, quoted
+from sidecar.serving.protocol import message
+from sidecar.serving.request import Request, Tensors, check_count, wants_monitor
+from sidecar.serving.tensors import Shape, WireTensor, checked_shape, from_raw, from_values, to_raw, to_values
+
+_Request, _Response = message("ModelInferRequest"), message("ModelInferResponse")
+
+_FIELDS = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
+    "INT64": "int64_contents",
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
+}
+
+
+def parse(kind: Any, payload: bytes) -> Any:
+    try:
+        return kind.FromString(payload)
+    except (DecodeError, UnicodeDecodeError):
+        raise InvalidRequest(f"the message is not a {kind.DESCRIPTOR.name}") from None
+
+
+def decode_request(payload: bytes, limit: int) -> Request:
+    parsed = parse(_Request, payload)
+    raws = parsed.raw_input_contents
+    request = Request(parsed.model_name, _decode(parsed.inputs, raws, limit), parsed.model_version, parsed.id)
+    request.raw = bool(raws)
+    if outputs := parsed.outputs:
+        check_count(len(outputs), "outputs")
+        request.outputs = [output.name for output in outputs]
+    if "monitor" in parsed.parameters:
+        fields = parsed.parameters["monitor"].ListFields()
+        request.monitor = wants_monitor(fields[0][1] if fields else None)
+    return request
+
+
+def decode_outputs(payload: bytes, limit: int) -> Tensors:
+    """The tensors of a ModelInferResponse."""
+    parsed = parse(_Response, payload)
+    return _decode(parsed.outputs, parsed.raw_output_contents, limit)
+
+
+def _decode(tensors: Any, raws: Any, limit: int) -> Tensors:
+    count = len(tensors)
+    check_count(count, "tensors")
+    if raws and len(raws) != count:
+        raise InvalidRequest(f"there are {count} tensors and {len(raws)} raw contents; expected one for each")
+    decoded = {}
+    for index in range(count):
+        tensor = tensors[index]
+        name = tensor.name
+        if name in decoded:
+            raise InvalidRequest(f"tensor {quoted(name)} is given twice")
+        if not raws:
+            decoded[name] = _from_contents(tensor, limit)
+        elif tensor.HasField("contents") and tensor.contents.ListFields():
+            raise InvalidRequest(f"tensor {quoted(name)} has both typed and raw contents; expected one of them")
+        else:
+            decoded[name] = from_raw(name, tensor.datatype, tensor.shape, raws[index], limit)
+    return decoded
+
+
+def _from_contents(tensor: Any, limit: int) -> WireTensor:
+    name, datatype = tensor.name, tensor.datatype
+    checked_shape(name, datatype, tensor.shape, limit)
+    if (field := _FIELDS.get(datatype)) is None:
+        raise InvalidRequest(f"tensor {quoted(name)} is {datatype}, which travels only in raw_input_contents")
+    if strays := [given.name for given, _ in tensor.contents.ListFields() if given.name != field]:
+        raise InvalidRequest(f"tensor {quoted(name)} has values in {strays[0]}; {datatype} is expected in {field}")
+    return from_values(name, datatype, tensor.shape, getattr(tensor.contents, field), limit)
+
+
+def encode_response(request: Request, name: str, version: str, outputs: Tensors) -> bytes:
+    """Raw contents answer raw contents, and typed ones typed."""
+    if request.raw:
+        # Two serialised messages, end to end, parse as one that has the fields of both.
+        header = _header(name, version, tuple([(key, wire.datatype, wire.shape) for key, wire in outputs.items()]))
+        raws = [to_raw(wire) for wire in outputs.values()]
+        return header + _Response(id=request.id, raw_output_contents=raws).SerializeToString()
+    response = _Response(model_name=name, model_version=version, id=request.id)
+    for key, wire in outputs.items():
+        # FP16 and BF16 have no typed field, and FP32 holds each of their values exactly.
+        datatype = wire.datatype if wire.datatype in _FIELDS else "FP32"
+        contents = {_FIELDS[datatype]: to_values(wire)}
+        response.outputs.add(name=key, datatype=datatype, shape=wire.shape, contents=contents)
+    return response.SerializeToString()
+
+
+@lru_cache(1024)
+def _header(name: str, version: str, outputs: tuple[tuple[str, str, Shape], ...]) -> bytes:
+    described = [{"name": key, "datatype": datatype, "shape": shape} for key, datatype, shape in outputs]
+    return _Response(model_name=name, model_version=version, outputs=described).SerializeToString()

@@ -1,0 +1,190 @@
+"""A model that answers requests: the core that both transports share."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+import sidecar
+from sidecar.errors import ModelError, OptionError
+from sidecar.loading import LoadedModel
+from sidecar.loading.messages import failing_as, listed
+from sidecar.serving.batcher import Batcher
+from sidecar.serving.description import Description
+from sidecar.serving.failures import Exhausted, InvalidRequest, RequestError, Unavailable, quoted
+from sidecar.serving.jobs import Form, Job
+from sidecar.serving.joining import Joiner
+from sidecar.serving.logs import log
+from sidecar.serving.request import Request, Tensors
+from sidecar.serving.runner import make_runner
+from sidecar.serving.settings import MIB, Settings
+from sidecar.serving.signature import encode_strings, has_strings
+from sidecar.serving.stats import Stats
+from sidecar.serving.tensors import from_torch
+
+if TYPE_CHECKING:
+    from sidecar.monitor import Monitor
+
+_MAX_FORMS = 4096
+
+
+def watch_loaded(loaded: LoadedModel, call: nn.Module, **options: Any) -> "Monitor":
+    """`sidecar.watch`, with the defaults that the loaded model brings."""
+    options["name"] = options.get("name") or loaded.name
+    if "/" in options["name"] + options.get("version", ""):
+        raise OptionError("a model's name and version go in URLs, so they cannot hold a slash")
+    if options.get("baseline") is None:
+        options["output_kind"] = options.get("output_kind") or loaded.output_kind
+    return sidecar.watch(call, **options)
+
+
+class ServedModel:
+    def __init__(self, loaded: LoadedModel, settings: Settings, stats: Stats, compile: bool = False, **watching: Any):
+        """`watching` goes to `sidecar.watch`. This warms the model up, which can take minutes with `compile`."""
+        self.loaded, self._settings, self._stats = loaded, settings, stats
+        call: Any = torch.compile(loaded.module) if compile else loaded.module
+        self.monitor = watch_loaded(loaded, call, **watching)
+        self.name: str = self.monitor.name
+        self.version: str = self.monitor.info.version or "1"
+        self.description = Description(loaded)
+        self._runner = make_runner(loaded, call, self.monitor.paused)
+        self._joiner = Joiner(self._runner, self.description, settings)
+        self._forms: dict[Any, Form] = {}
+        self._broken = False
+        self.fault: str | None = None
+        """Why the process should be restarted."""
+        try:
+            self.batching = self._warm_up(compile)
+        except BaseException:
+            self.monitor.close()
+            raise
+        self._encoders = ThreadPoolExecutor(self._runner.lanes, "sidecar-encode")
+        self._batcher = Batcher(self._joiner, self._run, self._runner.lanes, settings.max_batch_size, stats)
+
+    def _warm_up(self, compile: bool) -> str:
+        """Returns a sentence on batching."""
+        with self._runner.rehearsal():
+            example = self.description.discover(self._runner)
+            if example and compile:
+                self._compile(example)
+        if not self._runner.recover():
+            raise ModelError(f"a trial pass broke the context of {self.loaded.device}")
+        if self._settings.batch is False or self._settings.max_batch_size == 1:
+            return "Requests run one by one, as the options say."
+        if self.loaded.fixed_rows:
+            return f"Requests run one by one: the model was exported for a batch size of {self.loaded.fixed_rows}."
+        if example:
+            inputs = {name: from_torch(tensor) for name, tensor in example.items()}
+            job = Job(Form.of(self.loaded, inputs), inputs)
+            if job.form.rows and (verdict := self._joiner.examine([job])):
+                return str(verdict)
+        return "Whether requests can be joined into batches is tested when two first wait together."
+
+    def _compile(self, example: dict[str, Tensor]) -> None:
+        """One row has a graph of its own, and a second batch size makes a graph for all the others."""
+        for rows in (None,) if self.loaded.fixed_rows else (1, 2, 3):
+            inputs = {name: torch.cat([x] * 3)[:rows] if rows and x.ndim else x.clone() for name, x in example.items()}
+            try:
+                self._runner.eager(self._runner.place({name: x.clone() for name, x in inputs.items()}))
+            except Exception:
+                continue
+            with failing_as(ModelError, "--compile failed"):
+                self._runner.forward(inputs)
+
+    async def infer(self, request: Request) -> Tensors:
+        inputs, extra_bytes = request.inputs, 0
+        form = self._forms.get(_key(inputs))
+        if form is None:
+            if has_strings(inputs):
+                inputs = await asyncio.get_running_loop().run_in_executor(
+                    self._encoders, encode_strings, self.loaded, inputs
+                )
+                extra_bytes = sum(len(wire.data) for wire in inputs.values())
+                if self._stats.in_flight > 1 and self._stats.bytes_in_flight > self._settings.max_queue_mib * MIB:
+                    raise Exhausted("the queue is full; try again later")
+            form = self._form(inputs)
+        job = Job(form, inputs, request.monitor)
+        self._stats.bytes_in_flight += extra_bytes
+        self._batcher.submit(job)
+        try:
+            await job.future
+        except asyncio.CancelledError:
+            self._batcher.withdraw(job)
+            raise
+        finally:
+            self._stats.bytes_in_flight -= extra_bytes
+        answer = job.outcome
+        if not isinstance(answer, dict):
+            # A copy: raising the job's own would tie it, this frame and the inputs into a cycle.
+            raise type(answer)(str(answer)) if answer else RequestError("the request was lost")
+        if not request.outputs:
+            return answer
+        try:
+            return {name: answer[name] for name in request.outputs}
+        except KeyError as error:
+            raise InvalidRequest(f"there is no output {quoted(error.args[0])}; expected {listed(answer, 12)}") from None
+
+    def _form(self, inputs: Tensors) -> Form:
+        key = _key(inputs)
+        if (form := self._forms.get(key)) is None:
+            if len(self._forms) >= _MAX_FORMS:
+                self._forms.clear()
+            form = self._forms[key] = Form.of(self.loaded, inputs)
+        return form
+
+    def _run(self, jobs: list[Job]) -> None:
+        """On one of the model's threads. After a failure the jobs run alone, so that only the guilty one fails."""
+        try:
+            answers = self._joiner.answer(jobs)
+        except BaseException as error:  # A model that calls sys.exit() must not end the thread.
+            answers = None
+            self._note_failure(jobs, error)
+        if answers is None:
+            for job in jobs:
+                job.alone = True
+            return
+        for job, answer in zip(jobs, answers, strict=True):
+            if not job.form.answered:
+                self.description.note_answer(job, answer)
+                job.form.answered = True
+            job.outcome = answer
+
+    def _note_failure(self, jobs: list[Job], error: BaseException) -> None:
+        if not isinstance(error, RequestError) and not self._runner.recover():
+            self._broken = True
+            log("the CUDA context is broken", logging.CRITICAL, error)
+            for job in jobs:
+                job.outcome = Unavailable("the CUDA context is broken; the server must be restarted")
+        elif len(jobs) == 1:
+            failure = jobs[0].outcome = self.description.blame(jobs[0], error)
+            if not isinstance(failure, InvalidRequest):
+                shapes = {name: jobs[0].input(name).shape for name in jobs[0].form.sources}
+                log("the model failed", logging.ERROR, error, code=failure.code, shapes=shapes)
+
+    def check(self) -> None:
+        """Updates `fault`, and frees the callers who would otherwise wait for ever. Call it often, on the loop."""
+        fault = None
+        if self._broken:
+            fault = "the CUDA context is broken"
+        elif self._batcher.longest_pass_seconds > self._settings.forward_timeout:
+            fault = f"a forward pass has run for over {self._settings.forward_timeout:g} s"
+        if fault != self.fault:
+            log("not live" if fault else "live again", logging.CRITICAL if fault else logging.WARNING, cause=fault)
+        self.fault = fault
+        if fault:
+            self._batcher.fail_all(Unavailable(fault))
+
+    def close(self) -> bool:
+        """Whether the model's threads have ended."""
+        self._encoders.shutdown(wait=False, cancel_futures=True)
+        ended = self._batcher.close(timeout_seconds=1.0)
+        if ended:
+            self.monitor.close()
+        return ended
+
+
+def _key(inputs: Tensors) -> tuple[Any, ...]:
+    return tuple([(name, wire.datatype, wire.shape) for name, wire in inputs.items()])

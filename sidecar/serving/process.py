@@ -1,0 +1,111 @@
+"""`sidecar serve` as a process: signals, memory, logs and the start-up lines."""
+
+import ctypes
+import gc
+import os
+import platform
+import signal
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sidecar.loading import LoadedModel
+from sidecar.records import Coverage
+from sidecar.serving import logs
+from sidecar.serving.model import ServedModel, watch_loaded
+from sidecar.serving.server import Server
+from sidecar.serving.service import Service
+from sidecar.serving.settings import MIB, Settings
+
+Loader = Callable[[], LoadedModel]
+
+
+class _Stop(BaseException):
+    """Raised in the main thread by the first SIGTERM or SIGINT."""
+
+
+def run(load: Loader, settings: Settings, compile: bool, watching: dict[str, Any]) -> None:
+    """Serve until a signal comes. `watching` goes to `sidecar.watch`."""
+    logs.configure()
+    _keep_freed_memory()
+    server = Server(settings, partial(_upstream, load, watching) if settings.upstream else None)
+    try:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, _on_signal)
+        health = f", health alone on port {server.health_port}" if server.health_port else ""
+        _say(f"Listening for gRPC on {server.grpc_address}, HTTP on {server.http_url}{health}")
+        if settings.upstream:
+            server.load_upstream()
+            _say(f"Forwarding to {settings.upstream}, and replaying a sample on a local copy of the model.")
+        else:
+            _describe(server.load(load(), compile, **watching))
+        _describe_watch(server.monitor.coverage(), watching)
+        # What exists now lives as long as the process, and walking it would stall requests at every full collection.
+        gc.collect()
+        gc.freeze()
+        _say(f"Ready. Status page: {server.http_url}/")
+        while True:
+            time.sleep(0.2)  # A signal that lands on another thread does not cut a sleep short.
+    except _Stop:
+        pass
+    finally:
+        ended = server.stop()
+    if not ended:
+        # Shutting the interpreter down around a thread that is inside torch would abort.
+        sys.stderr.flush()
+        os._exit(0)
+
+
+def _on_signal(*_: object) -> None:
+    """A second Ctrl-C ends the process at once. A second SIGTERM, which supervisors do send, changes nothing."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise _Stop
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands each large buffer back to the system, and the next request faults its pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        mallopt(mmap_threshold, 32 * MIB)
+        mallopt(trim_threshold, 256 * MIB)
+        mallopt(top_pad, 64 * MIB)
+
+
+def _upstream(load: Loader, watching: dict[str, Any], service: Service) -> Any:
+    from sidecar.serving.upstream import Upstream
+
+    options = {key: watching[key] for key in ("name", "sample_rate", "window")}
+    return Upstream(service, partial(_local_copy, load, watching), **options)
+
+
+def _local_copy(load: Loader, watching: dict[str, Any]) -> tuple[LoadedModel, Any]:
+    """Runs in the replaying process, which is sent only the sample, and so observes all that it gets."""
+    logs.configure()
+    loaded = load()
+    return loaded, watch_loaded(loaded, loaded.module, **watching | {"sample_rate": 1.0, "registry": None})
+
+
+def _describe(model: ServedModel) -> None:
+    _say(f"Serving {model.name}, version {model.version}, on {model.loaded.device}.")
+    for title, specs in (("Inputs", model.description.inputs), ("Outputs", model.description.outputs)):
+        if specs:
+            _say(f"{title}: " + "; ".join(f"{name} {spec}" for name, spec in list(specs.items())[:8]))
+    if model.loaded.raw_inputs:
+        _say(f"It also takes BYTES: {', '.join(model.loaded.raw_inputs)}")
+    _say(model.batching)
+
+
+def _describe_watch(coverage: Coverage, watching: dict[str, Any]) -> None:
+    baseline = watching["baseline"]
+    against = f"against the baseline {baseline}" if baseline else "with no baseline, so only for gross faults"
+    _say(f"Watching {coverage.watched} layer{'' if coverage.watched == 1 else 's'}, {against}.")
+    for note in dict.fromkeys(filter(None, (*coverage.notes, coverage.blind))):
+        _say(note)
+
+
+def _say(line: str) -> None:
+    print(line, flush=True)

@@ -1,0 +1,138 @@
+"""The server's state, and the protocol's calls, with no transport in sight."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from time import perf_counter
+from types import TracebackType
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import Metric
+
+from sidecar import __version__
+from sidecar.serving.failures import Exhausted, RequestError, Unavailable, UnknownModel, quoted
+from sidecar.serving.logs import log
+from sidecar.serving.model import ServedModel
+from sidecar.serving.settings import MIB, Settings
+from sidecar.serving.stats import Stats
+
+PLATFORM = "pytorch"
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.stats = Stats()
+        self.model: ServedModel | None = None
+        """None while it loads, and in front of an upstream."""
+        self.monitor: Any = None
+        """A Monitor, or the Upstream that speaks for one."""
+        self.upstream_ready = False
+        self.draining = False
+        """Not ready, but still answering."""
+        self.closing = False
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        self._max_bytes = settings.max_queue_mib * MIB
+
+    @property
+    def live(self) -> bool:
+        return self.model is None or self.model.fault is None
+
+    @property
+    def ready(self) -> bool:
+        return (self.model is not None or self.upstream_ready) and self.live and not self.draining
+
+    def collect(self) -> Iterator[Metric]:
+        if self.monitor is not None:
+            yield from self.stats.families(self.monitor.name, self.ready)
+
+    def find(self, name: str, version: str) -> ServedModel:
+        model = self.model
+        if model is None:
+            raise Unavailable("the model is loading")
+        if name != model.name:
+            raise UnknownModel(f"there is no model {quoted(name)}; this server has {quoted(model.name)}")
+        if version and version != model.version:
+            raise UnknownModel(f"there is no version {quoted(version)}; this server has {quoted(model.version)}")
+        return model
+
+    def admit(self, size_bytes: int) -> None:
+        """Count a request as in flight. One that is alone is always admitted, whatever the queue's limits."""
+        stats = self.stats
+        if stats.in_flight and (
+            stats.in_flight >= self.settings.max_queue_requests or stats.bytes_in_flight + size_bytes > self._max_bytes
+        ):
+            raise Exhausted("the queue is full; try again later")
+        if self.model is not None and self.model.fault:
+            raise Unavailable(self.model.fault)
+        stats.in_flight += 1
+        stats.bytes_in_flight += size_bytes
+
+    def model_ready(self, name: str, version: str) -> bool:
+        try:
+            self.find(name, version)
+        except RequestError:
+            return False
+        return self.ready
+
+    def server_metadata(self) -> dict[str, Any]:
+        extensions = ["binary_tensor_data", "model_configuration", "parameters"]
+        return {"name": "stability-sidecar", "version": __version__, "extensions": extensions}
+
+    def model_metadata(self, name: str, version: str) -> dict[str, Any]:
+        model = self.find(name, version)
+        inputs, outputs = (
+            [{"name": key, "datatype": spec.datatype, "shape": list(spec.shape)} for key, spec in specs.items()]
+            for specs in (model.description.shown_inputs(), model.description.outputs)
+        )
+        return {"name": name, "versions": [model.version], "platform": PLATFORM, "inputs": inputs, "outputs": outputs}
+
+    def model_config(self, name: str, version: str) -> dict[str, Any]:
+        """To Triton's tools, a batch size above 0 says that every input's first axis is the batch."""
+        specs = self.find(name, version).description.shown_inputs().values()
+        rows = self.settings.max_batch_size if all(spec.shape[:1] == (-1,) for spec in specs) else 0
+        return {"name": name, "platform": PLATFORM, "backend": PLATFORM, "max_batch_size": rows}
+
+
+class Call:
+    """Around one inference request: admits it, counts it, and lets only a RequestError or a cancellation out."""
+
+    __slots__ = ("_service", "_size_bytes", "_started")
+
+    def __init__(self, service: Service, size_bytes: int) -> None:
+        self._service, self._size_bytes, self._started = service, size_bytes, perf_counter()
+
+    def __enter__(self) -> "Call":
+        try:
+            self._service.admit(self._size_bytes)
+        except RequestError as error:
+            self._service.stats.record(error.code, 0.0)
+            log("a request was refused", logging.WARNING, code=error.code, cause=str(error))
+            raise
+        return self
+
+    def grow(self, size_bytes: int) -> None:
+        """For a request whose size is learnt as it arrives."""
+        stats = self._service.stats
+        self._size_bytes += size_bytes
+        stats.bytes_in_flight += size_bytes
+        if stats.in_flight > 1 and stats.bytes_in_flight > self._service.settings.max_queue_mib * MIB:
+            raise Exhausted("the queue is full; try again later")
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        stats = self._service.stats
+        stats.in_flight -= 1
+        stats.bytes_in_flight -= self._size_bytes
+        if error is None:
+            stats.record("OK", perf_counter() - self._started)
+        elif isinstance(error, RequestError):
+            stats.record(error.code, 0.0)
+        elif isinstance(error, asyncio.CancelledError | ConnectionError):
+            stats.record("CANCELLED", 0.0)
+        else:
+            stats.record("INTERNAL", 0.0)
+            log("a request failed in the server", logging.ERROR, error)
+            raise RequestError(f"the server failed with {type(error).__name__}") from None

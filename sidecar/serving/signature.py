@@ -1,0 +1,114 @@
+"""Names on the wire <-> the model's parameters and results."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sidecar.errors import DataError
+from sidecar.loading import Batch, LoadedModel
+from sidecar.loading.batches import to_tensor
+from sidecar.loading.messages import listed
+from sidecar.serving.failures import InvalidRequest, RequestError, quoted
+from sidecar.serving.request import Tensors
+from sidecar.serving.tensors import from_torch, to_torch
+
+Outputs = dict[str, Tensor | list[bytes]]
+
+
+def match_inputs(loaded: LoadedModel, names: Collection[str]) -> dict[str, str]:
+    """Parameter -> the name on the wire that feeds it. A stray name is refused: it may be a misspelt mask."""
+    signature = loaded.binder.signature
+    try:
+        matched = signature.match(names)
+    except DataError:
+        given = listed(map(quoted, names), 4)
+        raise InvalidRequest(f"the model needs {_accepted(loaded, signature.required)}; it was given {given}") from None
+    for name in names:
+        if name not in matched.values():
+            raise InvalidRequest(
+                f"tensor {quoted(name)} is no input; the model takes {_accepted(loaded, signature.names)}"
+            )
+    return matched
+
+
+def _accepted(loaded: LoadedModel, names: Collection[str]) -> str:
+    return listed(names, 12) + (f" (or the BYTES input {listed(loaded.raw_inputs)})" if loaded.raw_inputs else "")
+
+
+def encode_strings(loaded: LoadedModel, inputs: Tensors) -> Tensors:
+    """Texts or image files -> the tensors that the model takes."""
+    strings = {name: wire for name, wire in inputs.items() if wire.datatype == "BYTES"}
+    first = quoted(next(iter(strings)))
+    if not loaded.raw_inputs:
+        raise InvalidRequest(f"tensor {first} is BYTES; expected numbers, as the server has no --preprocess")
+    for name, wire in strings.items():
+        if any(size != 1 for size in wire.shape[1:]):
+            raise InvalidRequest(f"tensor {quoted(name)} is BYTES {list(wire.shape)}; expected [rows] or [rows, 1]")
+    if len(strings) == 1 and not strings.keys() & {"text", "text_pair", "image"}:
+        if {"text", "image"} <= set(loaded.raw_inputs):
+            raise InvalidRequest(f"tensor {first} is BYTES; expected it to be named text or image")
+        strings = {loaded.raw_inputs[0]: strings.popitem()[1]}
+    if strays := [name for name in strings if name not in loaded.raw_inputs]:
+        raise InvalidRequest(f"tensor {quoted(strays[0])} is BYTES; expected only {listed(loaded.raw_inputs)} to be")
+    try:
+        encoded = loaded.encode({name: wire.data for name, wire in strings.items()})
+    except DataError as error:
+        raise InvalidRequest(str(error)) from None
+    numbers = {name: wire for name, wire in inputs.items() if wire.datatype != "BYTES"}
+    if both := numbers.keys() & encoded.keys():
+        raise InvalidRequest(f"tensor {quoted(min(both))} is also made from {first}; expected only one of them")
+    return {name: from_torch(tensor.detach()) for name, tensor in encoded.items()} | numbers
+
+
+def has_strings(inputs: Tensors) -> bool:
+    return any(wire.datatype == "BYTES" for wire in inputs.values())
+
+
+def to_batch(loaded: LoadedModel, inputs: Tensors) -> Batch:
+    """One request's inputs as a call of the model."""
+    if has_strings(inputs):
+        inputs = encode_strings(loaded, inputs)
+    return loaded.bind({name: to_torch(inputs[key]) for name, key in match_inputs(loaded, inputs).items()})
+
+
+def name_outputs(result: Any) -> Outputs:
+    """A lone output is `output`, a tuple gives `output_0`, `output_1`, and a mapping keeps its keys."""
+    outputs: Outputs = {}
+    _collect("", result, outputs)
+    if not outputs:
+        raise RequestError(f"the model returned {type(result).__name__}, which holds no tensor")
+    return outputs
+
+
+def _collect(name: str, value: Any, outputs: Outputs) -> None:
+    """Whatever holds no numbers or strings, such as None or a KV cache, is left out."""
+    if isinstance(value, Tensor):
+        outputs[name or "output"] = _dense(value)
+    elif isinstance(value, Mapping) or (is_dataclass(value) and hasattr(value, "__dict__")):
+        for key, item in (value if isinstance(value, Mapping) else vars(value)).items():
+            _collect(f"{name}_{key}" if name else str(key), item, outputs)
+    elif isinstance(value, str | bytes):
+        _collect(name, [value], outputs)
+    elif isinstance(value, list) and value and all(isinstance(item, str | bytes) for item in value):
+        outputs[name or "output"] = [item.encode() if isinstance(item, str) else item for item in value]
+    elif isinstance(value, list) and value and all(isinstance(item, int | float) for item in value):
+        _collect(name, np.array(value), outputs)
+    elif isinstance(value, tuple | list):
+        for index, item in enumerate(value):
+            _collect(f"{name or 'output'}_{index}", item, outputs)
+    elif isinstance(value, int | float | np.ndarray | np.generic):
+        _collect(name, to_tensor(np.asarray(value)), outputs)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if tensor.is_nested:
+        tensor = torch.nested.to_padded_tensor(tensor, 0.0)
+    elif tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    return tensor.detach() if tensor.requires_grad else tensor

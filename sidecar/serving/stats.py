@@ -1,0 +1,64 @@
+"""The server's own metrics. Only the event loop counts, so a request takes no lock."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
+
+# Exported from zero, because increase() misses a counter's first value.
+_CODES = ("OK", "INVALID_ARGUMENT", "NOT_FOUND", "CANCELLED", "RESOURCE_EXHAUSTED", "UNAVAILABLE", "INTERNAL")
+_SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+
+
+class Histogram:
+    def __init__(self, name: str, documentation: str, bounds: Sequence[float]) -> None:
+        self._name, self._documentation, self._bounds = name, documentation, bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self._bounds, value)] += 1
+        self.total += value
+
+    def family(self, model: str) -> Metric:
+        family = HistogramMetricFamily(self._name, self._documentation, labels=["model"])
+        bounds = [*map(floatToGoString, self._bounds), "+Inf"]
+        family.add_metric([model], list(zip(bounds, accumulate(self.counts.copy()), strict=True)), self.total)
+        return family
+
+
+class Stats:
+    def __init__(self) -> None:
+        self.requests = dict.fromkeys(_CODES, 0)
+        self.in_flight = 0
+        self.bytes_in_flight = 0
+        self.duration = Histogram("sidecar_request_duration_seconds", "Time from a request to its answer.", _SECONDS)
+        self.queued = Histogram("sidecar_queue_duration_seconds", "Time that a request waited for the model.", _SECONDS)
+        self.batch_size = Histogram("sidecar_batch_size", "Rows in each forward pass.", _ROWS)
+
+    def record(self, code: str, seconds: float) -> None:
+        self.requests[code] = self.requests.get(code, 0) + 1
+        # Refusals are quick, and would make an overloaded server look fast.
+        if code == "OK":
+            self.duration.observe(seconds)
+
+    def families(self, model: str, ready: bool) -> Iterator[Metric]:
+        requests = CounterMetricFamily(
+            "sidecar_requests", "Inference requests, by gRPC code.", labels=["model", "code"]
+        )
+        for code, count in self.requests.copy().items():
+            requests.add_metric([model, code], count)
+        yield requests
+        for histogram in (self.duration, self.queued, self.batch_size):
+            yield histogram.family(model)
+        for name, documentation, value in (
+            ("sidecar_requests_in_flight", "Requests accepted and not yet answered.", self.in_flight),
+            ("sidecar_in_flight_bytes", "Size of the requests accepted and not yet answered.", self.bytes_in_flight),
+            ("sidecar_ready", "1 while the server reports that it is ready.", ready),
+        ):
+            gauge = GaugeMetricFamily(name, documentation, labels=["model"])
+            gauge.add_metric([model], float(value))
+            yield gauge
