@@ -1,0 +1,44 @@
+"""Causes before their effects."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from sidecar.diagnosis.graph import Graph
+from sidecar.records import Finding
+
+# What a finding measured says how near it is to a cause. Weights are wrong whatever comes before them; a layer's
+# output may only pass on an earlier fault, so those rank by depth; the rest describe the model as a whole.
+_WEIGHTS = {"weight_std", "norm_scale"}
+_WHOLE = ("stream_growth", "gradient_gain", "entropy_ratio", "output_change", "largest_singular_value")
+
+
+def _tier(finding: Finding) -> int:
+    if finding.kind == "nonfinite":
+        return 0
+    if finding.stat in _WEIGHTS:
+        return 1
+    if finding.stat in _WHOLE and not (finding.stat == "stream_growth" and finding.severity == "critical"):
+        return 3 + _WHOLE.index(finding.stat)
+    return 3 + len(_WHOLE) if finding.kind == "quantization_sensitive" else 2
+
+
+def ranked(findings: Iterable[Finding], graph: Graph) -> list[Finding]:
+    findings = list(findings)
+    # A layer that both explodes and saturates its activation has destroyed the signal.
+    exploding = {finding.culprit for finding in findings if finding.kind == "exploding" and finding.culprit}
+    grave = exploding & {finding.culprit for finding in findings if finding.kind == "saturated"}
+    grave |= {finding.culprit for finding in findings if finding.severity == "critical" and finding.culprit}
+
+    def depth(finding: Finding) -> float:
+        node = graph.layer(finding.layer) or graph.layer(finding.culprit)
+        return node.index if node else -1 if finding.culprit == "input" else math.inf
+
+    # A cause is as severe as its effect.
+    findings = [
+        replace(finding, severity="critical")
+        if finding.culprit in grave and (finding.kind in ("exploding", "saturated") or finding.stat in _WEIGHTS)
+        else finding
+        for finding in findings
+    ]
+    return sorted(findings, key=lambda finding: (finding.severity != "critical", _tier(finding), depth(finding)))
