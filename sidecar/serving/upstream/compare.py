@@ -35,16 +35,20 @@ def differences(local: Outputs, upstream: Outputs) -> dict[str, Difference]:
 def _pairs(local: Outputs, upstream: Outputs) -> Iterator[tuple[str, str]]:
     """Exporters rename outputs and servers reorder them, so after the names, pair only what cannot be mistaken."""
 
-    def form(array: NDArray) -> tuple[bool, int]:
-        return array.dtype.kind == "f", array.size if len(local) > 1 or len(upstream) > 1 else 0
+    def form(array: NDArray) -> tuple[str, int]:
+        return _sort(array), array.size if len(local) > 1 or len(upstream) > 1 else 0
 
-    yield from ((name, name) for name in local if name in upstream)
+    yield from ((name, name) for name in local if name in upstream and _sort(local[name]) == _sort(upstream[name]))
     ours = {name: form(array) for name, array in local.items() if name not in upstream}
     theirs = {name: form(array) for name, array in upstream.items() if name not in local}
     for name, wanted in ours.items():
         matches = [other for other, found in theirs.items() if found == wanted]
         if len(matches) == 1 and list(ours.values()).count(wanted) == 1:
             yield name, matches[0]
+
+
+def _sort(array: NDArray) -> str:
+    return {"f": "scores", "O": "strings"}.get(array.dtype.kind, "labels")
 
 
 def _difference(local: NDArray, upstream: NDArray) -> Difference:
@@ -59,7 +63,8 @@ def _difference(local: NDArray, upstream: NDArray) -> Difference:
     local, upstream = local[~agreed], upstream[~agreed]
     if not (np.isfinite(local).all() and np.isfinite(upstream).all()):
         return Difference(np.inf, 1.0)
-    return Difference(_rms(upstream - local), _rms(local))
+    with np.errstate(over="ignore"):
+        return Difference(_rms(upstream - local), _rms(local))
 
 
 def _masks(values: NDArray) -> NDArray:
@@ -126,7 +131,7 @@ def _relative(replays: list[Difference]) -> NDArray:
     """Each replay's error over its size, at most 1, so that no single replay decides."""
     errors, sizes = np.array([(replay.error, replay.size) for replay in replays]).T
     # An answer near zero is the difference of larger numbers, and carries their rounding.
-    sizes = np.maximum(sizes, max(np.median(sizes), np.finfo(np.float64).tiny))
+    sizes = np.maximum(sizes, max(np.quantile(sizes, 0.5, method="lower"), np.finfo(np.float64).tiny))
     return np.minimum(errors, sizes) / sizes
 
 

@@ -4,10 +4,12 @@ import asyncio
 import re
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import grpc
 from grpc import aio
@@ -40,10 +42,13 @@ class Proxy(grpc.GenericRpcHandler):
             # An http_proxy variable that is meant for downloads must not capture inference traffic.
             ("grpc.enable_http_proxy", 0),
         ]
+        # When a server ends a call before it has read the request, grpc.aio's streams replace its status with
+        # INTERNAL (grpc/grpc#36066). So streams go over a second, blocking channel.
         if settings.upstream_ca:
-            self._channel = aio.secure_channel(address, _trusting(settings.upstream_ca), options)
+            credentials = _trusting(settings.upstream_ca)
+            self._channel, self._streams = (api.secure_channel(address, credentials, options) for api in (aio, grpc))
         else:
-            self._channel = aio.insecure_channel(address, options)
+            self._channel, self._streams = (api.insecure_channel(address, options) for api in (aio, grpc))
         self._answered = answered
         self._stats = stats
         self._loop = asyncio.get_running_loop()
@@ -66,6 +71,7 @@ class Proxy(grpc.GenericRpcHandler):
 
     async def close(self) -> None:
         await self._channel.close()
+        await asyncio.to_thread(self._streams.close)
 
     async def _infer(self, request: bytes, context: aio.ServicerContext) -> bytes | None:
         started, stats = time.perf_counter(), self._stats
@@ -78,8 +84,10 @@ class Proxy(grpc.GenericRpcHandler):
                 response = await call
             except aio.AioRpcError:
                 response = None
-            await _copy_headers(call, context)
-            code = await _copy_status(call, context)
+            if headers := await call.initial_metadata():
+                await context.send_initial_metadata(headers)
+            code = await call.code()
+            _set_status(context, code, await call.details(), await call.trailing_metadata())
         finally:
             call.cancel()
             stats.in_flight -= 1
@@ -89,25 +97,44 @@ class Proxy(grpc.GenericRpcHandler):
             self._loop.call_soon(self._answered, request, response)
         return response
 
-    async def _stream(self, method: str, requests: AsyncIterator[bytes], context: aio.ServicerContext) -> None:
-        forward = self._channel.stream_stream(method)
-        if method == _STREAM_INFER:
-            requests = self._tapped(requests)
-        call = forward(requests, timeout=context.time_remaining(), metadata=context.invocation_metadata())
+    async def _stream(self, method: str, _: object, context: aio.ServicerContext) -> None:
+        def requests() -> Iterator[bytes]:
+            while (request := asyncio.run_coroutine_threadsafe(_read(context), self._loop).result()) is not None:
+                yield request
+                if method == _STREAM_INFER:
+                    # A stream's answers may come in any order and number, so its requests are replayed alone.
+                    self._loop.call_soon_threadsafe(self._answered, request, None)
+
+        def receive() -> bytes | None:
+            with suppress(grpc.RpcError):
+                return next(call, None)
+            return None
+
+        forward = self._streams.stream_stream(method)
+        call = forward(requests(), timeout=context.time_remaining(), metadata=context.invocation_metadata())
+        thread = ThreadPoolExecutor(1, "sidecar-stream")
         try:
-            await _copy_headers(call, context)
-            with suppress(aio.AioRpcError):
-                async for response in call:
-                    await context.write(response)
-            await _copy_status(call, context)
+            if headers := await self._loop.run_in_executor(thread, call.initial_metadata):
+                await context.send_initial_metadata(headers)
+            while (response := await self._loop.run_in_executor(thread, receive)) is not None:
+                await context.write(response)
+            _set_status(context, call.code(), call.details(), call.trailing_metadata())
         finally:
             call.cancel()
+            thread.shutdown(wait=False)
 
-    async def _tapped(self, requests: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        """A stream's answers may come in any order and number, so its requests are replayed without them."""
-        async for request in requests:
-            yield request
-            self._loop.call_soon(self._answered, request, None)
+
+async def _read(context: aio.ServicerContext) -> bytes | None:
+    with suppress(aio.BaseError):
+        if (request := await context.read()) is not aio.EOF:
+            return request
+    return None
+
+
+def _set_status(context: aio.ServicerContext, code: grpc.StatusCode, details: str | None, trailers: Any) -> None:
+    context.set_code(code)
+    context.set_details(details or "")
+    context.set_trailing_metadata(trailers or ())
 
 
 def _checked_address(settings: Settings) -> str:
@@ -133,16 +160,3 @@ def _trusting(ca: Path) -> grpc.ChannelCredentials:
         raise OptionError(f"--upstream-ca {ca} holds no PEM certificate") from None
     except OSError as error:
         raise OptionError(f"cannot read --upstream-ca {ca}: {error.strerror}") from None
-
-
-async def _copy_headers(call: aio.Call, context: aio.ServicerContext) -> None:
-    if headers := await call.initial_metadata():
-        await context.send_initial_metadata(headers)
-
-
-async def _copy_status(call: aio.Call, context: aio.ServicerContext) -> grpc.StatusCode:
-    code = await call.code()
-    context.set_code(code)
-    context.set_details(await call.details())
-    context.set_trailing_metadata(await call.trailing_metadata())
-    return code
