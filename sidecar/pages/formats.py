@@ -43,7 +43,7 @@ def duration(seconds: float | None) -> str:
     for unit, size in (("days", 86_400), ("h", 3_600), ("min", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"
+    return f"{max(seconds, 1):.0f} s"
 
 
 def utc(time: float | None, pattern: str = "%Y-%m-%d %H:%M:%S UTC") -> str:

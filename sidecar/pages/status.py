@@ -1,6 +1,6 @@
 """What the status page says and draws about a report."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -10,6 +10,7 @@ from sidecar.pages.charts import Chart, Scale, plot
 from sidecar.pages.formats import known
 from sidecar.records import Finding, LayerReport, Report
 
+_NEIGHBOURS = 10
 # What each kind of finding says of its layer.
 _PREDICATES = {
     "nonfinite": "gives NaN or infinite values",
@@ -37,7 +38,10 @@ class Row:
     @property
     def label(self) -> str:
         name = self.tensor.name
-        return name if self.role == "layer" or name.startswith(self.role) else f"{self.role} {name}"
+        if self.role == "layer":
+            # A Sequential numbers its layers, and a bare number says nothing.
+            return f"{name} ({self.tensor.kind})" if name.isdigit() else name
+        return name if name.startswith(self.role) else f"{self.role} {name}"
 
     @property
     def distance(self) -> float | None:
@@ -49,6 +53,20 @@ class Row:
         if any(finding.severity == "critical" for finding in self.findings):
             return "critical"
         return "warning" if self.findings or any(map(self.outside, self.tensor.band)) else "plain"
+
+    def cells(self) -> Iterator[tuple[float | None, str, str, str]]:
+        """For each numeric column: the value, its text, its tone, and a remark."""
+        tensor, distance = self.tensor, self.distance
+        yield distance, formats.number(distance and round(distance, 2)), "plain", ""
+        for stat in ("mean", "std", "min", "max", "saturation"):
+            value, tone = getattr(tensor, stat), self.tone_of(stat)
+            show = formats.percent if stat == "saturation" else formats.number
+            changed = tone != "plain" and stat in tensor.baseline
+            yield value, show(value), tone, f"was {show(tensor.baseline[stat])}" if changed else ""
+        dead, new = tensor.dead_channels, tensor.newly_dead_channels
+        text = formats.MISSING if dead is None else f"{formats.count(dead)} of {formats.count(tensor.channels)}"
+        yield dead, text, "warning" if new else "plain", f"{formats.count(new)} new" if new else ""
+        yield tensor.nonfinite, formats.count(tensor.nonfinite), "critical" if tensor.nonfinite else "plain", ""
 
     def outside(self, stat: str) -> bool:
         value, band = getattr(self.tensor, stat), self.tensor.band.get(stat)
@@ -69,14 +87,9 @@ def context(report: Report) -> dict[str, Any]:
         "predicate": lead and _PREDICATES.get(lead.kind, f"shows {lead.kind.replace('_', ' ')}"),
         "has_baseline": report.weights_match is not None or any(row.tensor.baseline for row in rows),
         "rows": rows,
-        "overview": _by_depth(
-            rows,
-            "Distance from the baseline",
-            [row.distance for row in rows],
-            [row.tone for row in rows],
-            style="bars",
-            note="The largest of each layer's deviations, in the baseline's spreads across samples",
-        ),
+        # Drawing the page takes time from the model, in proportion to its layers.
+        "refresh_seconds": max(5, len(rows) // 50),
+        "overviews": [chart for chart in _overviews(rows) if chart.ticks],
         "charts": [chart for chart in _statistics(rows) if chart.ticks],
         "spans": _spans(report.history),
         "trends": [chart for chart in _trends(report) if chart.ticks],
@@ -102,6 +115,23 @@ def _rows(report: Report) -> list[Row]:
 def _by_depth(rows: list[Row], title: str, values: Sequence[float | None], tones: list[str], **options: Any) -> Chart:
     culprit = next((index for index, row in enumerate(rows) if row.culprit), None)
     return plot(title, [row.label for row in rows], values, tones=dict(enumerate(tones)), culprit=culprit, **options)
+
+
+def _overviews(rows: list[Row]) -> list[Chart]:
+    """The whole model; and the culprit's neighbours, when the whole is too deep to name its layers."""
+
+    def distances(part: list[Row], title: str, note: str) -> Chart:
+        values, tones = [row.distance for row in part], [row.tone for row in part]
+        return _by_depth(part, title, values, tones, style="bars", scale="distance", note=note)
+
+    note = "Each layer's largest deviation, in the baseline's spreads across samples"
+    whole = distances(rows, "Distance from the baseline", note)
+    if whole.names or not whole.culprit:
+        return [whole]
+    first = max(0, [row.culprit for row in rows].index(True) - _NEIGHBOURS)
+    near = distances(rows[first : first + 2 * _NEIGHBOURS + 1], "Around the culprit", "")
+    near.first = first
+    return [whole, near]
 
 
 def _statistics(rows: list[Row]) -> list[Chart]:
@@ -143,7 +173,8 @@ def _statistics(rows: list[Row]) -> list[Chart]:
         charts.append(_by_depth(rows, "Dead channels", dead, tones("dead_channels"), baseline=before, scale="count"))
     if any(tensor.nonfinite for tensor in tensors):
         broken = [tensor.nonfinite for tensor in tensors]
-        charts.insert(0, _by_depth(rows, "Non-finite values", broken, tones("nonfinite"), scale="count", style="bars"))
+        alarms = ["critical" if count else "plain" for count in broken]
+        charts.insert(0, _by_depth(rows, "Non-finite values", broken, alarms, scale="count", style="bars"))
     return charts
 
 
@@ -161,6 +192,6 @@ def _trends(report: Report) -> list[Chart]:
     distances, entropies = ([past[key] for past in report.history] for key in ("drift_distance", "entropy"))
     before = [report.baseline_entropy] * len(times)
     return [
-        plot("Drift distance", times, distances, style="line", note="All layers jointly"),
+        plot("Drift distance", times, distances, style="line", note="All layers jointly", reach=1),
         plot("Softmax entropy", times, entropies, baseline=before, style="line", note="In nats"),
     ]

@@ -36,6 +36,16 @@ def test_the_axis_covers_the_band_but_no_share_beyond_all_or_nothing():
     assert (labels(chart)[0], labels(chart)[-1]) == ("0%", "100%")
 
 
+def test_a_distance_is_linear_up_to_one_so_that_noise_stays_small():
+    chart = plot("", list("abc"), [0.1, 1.0, 10.0], scale="distance")
+    assert [y for _, y in points(chart.marks["plain"])] == [95, 50, 0]
+    assert labels(plot("", ["a"], [0.01], scale="distance")) == ["0", "1", "10"]
+
+
+def test_a_short_log_scale_fits_its_values():
+    assert labels(plot("", list("ab"), [0.4, 5.5], scale="log")) == ["0.3", "1", "3", "10"]
+
+
 def test_a_line_over_time_breaks_where_nothing_was_measured():
     assert re.findall("[ML]", plot("", list("abcde"), [1, 2, None, 3, 4], style="line").line) == list("MLML")
 
@@ -50,7 +60,7 @@ maybe = st.none() | st.floats()
 
 @given(
     st.lists(st.tuples(maybe, maybe, st.none() | st.tuples(st.floats(), st.floats())), min_size=1, max_size=4),
-    st.sampled_from(["linear", "log", "percent", "count"]),
+    st.sampled_from(["linear", "log", "percent", "count", "distance"]),
     st.sampled_from(["dots", "bars", "line"]),
 )
 def test_any_values_stay_inside_the_plot(places, scale, style):

@@ -149,6 +149,20 @@ def test_it_fits_a_phone_and_a_desk_in_light_and_dark(page, layers):
     assert len(colours) == 2
 
 
+def test_a_deep_model_leads_to_its_culprit(page):
+    report = failing_report(500)
+    report.culprit = "blocks.200.fc"
+    report.findings = [replace(report.incident, layer="blocks.200.act")]
+    page.set_content(render_report(report))
+    table, row = (page.locator(part).bounding_box() for part in (".scroll", "tr:has(.origin)"))
+    assert table["y"] < row["y"] < table["y"] + table["height"]
+
+    near = page.locator("figure", has_text="Around the culprit")
+    assert near.locator(".names span").all_inner_texts()[9:12] == ["blocks.199.act", "blocks.200.fc", "blocks.200.act"]
+    near.locator(".plot").click()
+    expect(page.locator("tr:has(.origin)")).to_be_in_viewport()
+
+
 def test_a_live_page_follows_the_server_and_says_when_it_cannot(page, site):
     def after_a_refresh(selector, text):
         wait_for(lambda: page.clock.fast_forward(5000) or text in page.inner_text(selector), text)

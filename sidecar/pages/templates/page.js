@@ -1,6 +1,6 @@
 const $ = (selector) => document.querySelector(selector);
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
-const REFRESH_MS = 5000;
+const PATIENCE_MS = 15000;
 const sorts = new Map(); // By table id: the column, and 1 or -1.
 let pointer = null;
 
@@ -29,14 +29,15 @@ function filterRows() {
   }
 }
 
+const tipsOf = (plot) => (plot.tips ??= JSON.parse(plot.dataset.tips));
+
 // The place under the pointer, in the chart that it is over.
 function placeAt({ clientX, clientY }) {
   const plot = document.elementFromPoint(clientX, clientY)?.closest(".plot");
   if (!plot) return null;
-  plot.tips ??= JSON.parse(plot.dataset.tips);
   const box = plot.getBoundingClientRect();
-  const index = Math.floor(((clientX - box.left) / box.width) * plot.tips.length);
-  return plot.tips[index] ? { plot, index } : null;
+  const index = Math.floor(((clientX - box.left) / box.width) * tipsOf(plot).length);
+  return tipsOf(plot)[index] ? { plot, index, row: Number(plot.dataset.first) + index } : null;
 }
 
 function showTip() {
@@ -46,11 +47,12 @@ function showTip() {
   for (const cursor of all(".cursor")) cursor.style.left = "";
   if (!place) return;
   const { plot, index } = place;
-  for (const cursor of all(".cursor", plot.closest("#depth, #history") ?? plot)) {
-    cursor.style.left = `${((index + 0.5) / plot.tips.length) * 100}%`;
+  for (const other of all(".plot", plot.closest("#depth, #history") ?? plot.parentElement)) {
+    const share = (place.row - other.dataset.first + 0.5) / tipsOf(other).length;
+    if (share > 0 && share < 1) other.querySelector(".cursor").style.left = `${100 * share}%`;
   }
   const line = (textContent) => Object.assign(document.createElement("div"), { textContent });
-  tip.replaceChildren(...plot.tips[index].map(line));
+  tip.replaceChildren(...tipsOf(plot)[index].map(line));
   const room = document.documentElement.clientWidth - tip.offsetWidth - 8;
   tip.style.left = `${Math.max(8, Math.min(pointer.clientX + 14, room))}px`;
   tip.style.top = `${Math.max(8, pointer.clientY - tip.offsetHeight - 14)}px`;
@@ -71,7 +73,7 @@ function replacePage(fresh) {
 
 async function refresh() {
   try {
-    const reply = await fetch(location.href, { cache: "no-store", signal: AbortSignal.timeout(3 * REFRESH_MS) });
+    const reply = await fetch(location.href, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
     const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
     if (!reply.ok || !fresh.querySelector("#page")) throw new Error(reply.statusText);
     // Text that is being copied stays in place, unless the verdict has changed.
@@ -82,7 +84,12 @@ async function refresh() {
     $("#stale").hidden = false;
     document.title = "no answer";
   }
-  setTimeout(refresh, REFRESH_MS);
+  refreshLater();
+}
+
+function refreshLater() {
+  const seconds = $("#page").dataset.refresh;
+  if (seconds) setTimeout(refresh, 1000 * seconds);
 }
 
 document.addEventListener("input", filterRows);
@@ -102,9 +109,14 @@ document.addEventListener("click", (event) => {
   }
   const place = event.target.closest("#depth") && placeAt(event);
   if (place) {
-    const row = $(`#layers td:first-child[data-value="${place.index}"]`)?.parentElement;
+    const row = $(`#layers td:first-child[data-value="${place.row}"]`)?.parentElement;
     row?.scrollIntoView({ block: "center" });
     row?.animate([{ background: "var(--band)" }, {}], 2000);
   }
 });
-if ("live" in document.body.dataset) setTimeout(refresh, REFRESH_MS);
+
+// A long table opens at its first finding.
+const flagged = $(".scroll .flagged");
+const table = flagged?.closest(".scroll");
+if (flagged?.offsetTop > table?.clientHeight - 100) table.scrollTop = flagged.offsetTop - table.clientHeight / 3;
+refreshLater();
