@@ -17,7 +17,7 @@ def load_exported(path: Path, device: torch.device) -> tuple[nn.Module, Batch | 
     """The graph as a module, and the inputs that it was exported with."""
     from torch.export.passes import move_to_device_pass
 
-    if not zipfile.is_zipfile(path):
+    if not _holds(path, "model.json", "serialized_exported_program.json"):
         raise ModelError(f"{path} is damaged, or was not written by torch.export.save")
     # On a bad file, torch logs a traceback before it raises.
     logging.getLogger("torch.export").setLevel(logging.ERROR)
@@ -46,10 +46,15 @@ def _trains(node: torch.fx.Node) -> bool:
 
 
 def is_torchscript(path: Path) -> bool:
+    return _holds(path, "constants.pkl")
+
+
+def _holds(path: Path, *members: str) -> bool:
+    """Whether this is a zip file with one of these members, in any folder."""
     if not zipfile.is_zipfile(path):
         return False
     with failing_as(ModelError, f"cannot load {path}"), zipfile.ZipFile(path) as archive:
-        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+        return any(name.rpartition("/")[2] in members for name in archive.namelist())
 
 
 def load_torchscript(path: Path) -> nn.Module:

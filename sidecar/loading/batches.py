@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from sidecar.errors import DataError
@@ -35,6 +36,8 @@ class Batch:
 
     @property
     def rows(self) -> int:
+        if self.args and _is_packed(self.args[0]):
+            return int(self.args[0].batch_sizes[0])
         return next((len(tensor) for tensor in self.tensors if tensor.ndim), 0)
 
     def blamed(self) -> AbstractContextManager[None]:
@@ -55,16 +58,21 @@ class Binder:
     def bind(self, batch: Any, note: Callable[[str], None] = lambda _: None) -> Batch:
         if isinstance(batch, Mapping):
             batch = self._from_mapping(batch, note)
-        elif isinstance(batch, tuple | list) and not isinstance(batch, nn.utils.rnn.PackedSequence):
+        elif isinstance(batch, tuple | list) and not _is_packed(batch):
             batch = self._from_items(batch, note)
         elif not isinstance(batch, Batch):
             batch = self._from_items([batch], note)
-        args, kwargs = tree_map_only((Tensor, np.ndarray), self._place, (batch.args, batch.kwargs))
+        args, kwargs = tree_map(self._place, (batch.args, batch.kwargs), is_leaf=_is_packed)
         batch = replace(batch, args=args, kwargs=kwargs)
         if not any(tensor.ndim for tensor in batch.tensors):
             found = listed(dict.fromkeys(type(leaf).__name__ for leaf in tree_leaves((args, kwargs))))
             raise DataError(f"a batch must be a tensor with rows, or a tuple or dict of them, but holds {found}")
         return batch
+
+    def bind_tensors(self, inputs: Mapping[str, Tensor]) -> Batch:
+        """For a request, which has no labels and nothing nested, and cannot spare the search for them."""
+        placed = {name: self._place(inputs[key]) for name, key in self.signature.match(inputs).items()}
+        return Batch(*self.signature.arrange(placed))
 
     def _from_mapping(self, batch: Mapping[str, Any], note: Callable[[str], None]) -> Batch:
         if not all(isinstance(key, str) for key in batch):
@@ -92,9 +100,18 @@ class Binder:
         )
         return replace(batch, labels=_labels(items[taken]))
 
-    def _place(self, value: Any) -> Tensor:
-        tensor = to_tensor(value)
-        return tensor.to(device=self.device, dtype=self.dtype if tensor.is_floating_point() else None)
+    def _place(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            value = to_tensor(value)
+        if not isinstance(value, Tensor | PackedSequence):
+            return value
+        floating = (value if isinstance(value, Tensor) else value.data).is_floating_point()
+        return value.to(device=self.device, dtype=self.dtype if floating else None)
+
+
+def _is_packed(value: Any) -> bool:
+    """It is a tuple, but must move as one: its batch sizes stay on the CPU."""
+    return isinstance(value, PackedSequence)
 
 
 def to_tensor(value: Any) -> Tensor:

@@ -35,7 +35,8 @@ def load_pretrained(name: str, weights: Path | None, dtype: torch.dtype | None) 
         sentence = SentenceSettings.read(repository)
         folder = sentence.folder if sentence else ""
         if repository.file(folder, "config.json") is None:
-            raise ModelError(f"{name} has no config.json, so it is not a Hugging Face model")
+            doubt = "" if Path(name).is_dir() else ", or huggingface.co cannot be reached"
+            raise ModelError(f"found no config.json for {name}: it is not a Hugging Face model{doubt}")
         options: dict[str, Any] = {"subfolder": folder, "trust_remote_code": False}
         model = _model(name, options, dtype, bare=sentence is not None)
         parameters = inspect.signature(model.forward).parameters

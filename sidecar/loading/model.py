@@ -95,7 +95,7 @@ class LoadedModel:
         return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
     def bind(self, inputs: Mapping[str, Tensor]) -> Batch:
-        return self.binder.bind(inputs)
+        return self.binder.bind_tensors(inputs)
 
     def example(self) -> Batch | None:
         """A batch that the model can run, when it can supply one."""

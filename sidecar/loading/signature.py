@@ -1,6 +1,7 @@
 """What a model's `forward` takes, and which of a data set's keys go to it."""
 
 import inspect
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ LABEL_NAMES = ("labels", "label", "targets", "target", "y")
 # Optional parameters that would change what the model returns, instead of feeding it.
 _NOT_INPUTS = {"labels", "label", "targets", "target", "past_key_values", "cache", "use_cache", "return_dict"}
 _NOT_INPUTS |= {"output_attentions", "output_hidden_states", "logits_to_keep", "start_positions", "end_positions"}
+_DICT = re.compile(r"(<class ')?(\w+\.)*(dict|Dict|Mapping)\b(?!.*\|)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,8 @@ class Signature:
     """The leading names that are passed by position."""
     open_ended: bool = False
     """Whether `forward` names no parameter and takes any keyword."""
+    packed: bool = False
+    """Whether its one required parameter is annotated as a dict, and so takes all the inputs under their keys."""
 
     @classmethod
     def of(cls, model: nn.Module) -> "Signature":
@@ -44,11 +48,13 @@ class Signature:
             # An exported graph must be called with the same split of positions and keywords as at its export.
             positional = positional[: exported.child(0).num_children]
         main = getattr(model, "main_input_name", None)
-        return cls(names, required or ((main,) if main in names else names[:1]), positional)
+        packed = len(required) == 1 and any(_DICT.match(str(p.annotation)) for p in named if p.name in required)
+        return cls(names, required or ((main,) if main in names else names[:1]), positional, packed=packed)
 
     def match(self, keys: Collection[str]) -> dict[str, str]:
         """Parameter -> the key that feeds it. A model with one input accepts any name for it."""
-        if self.open_ended and len(inputs := [key for key in keys if key not in LABEL_NAMES]) > 1:
+        inputs = [key for key in keys if key not in LABEL_NAMES]
+        if (self.open_ended and len(inputs) > 1) or (self.packed and inputs):
             return {key: key for key in inputs}
         matched = {name: name for name in self.names if name in keys}
         missing = [name for name in self.required if name not in matched]
@@ -61,6 +67,8 @@ class Signature:
 
     def arrange(self, inputs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Named inputs -> (args, kwargs)."""
+        if self.packed and not isinstance(inputs.get(self.required[0]), Mapping):
+            inputs = {self.required[0]: dict(inputs)}
         args = tuple(inputs[name] for name in self.positional if name in inputs)
         return args, {name: value for name, value in inputs.items() if name not in self.positional}
 

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import warnings
 import zipfile
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -51,7 +52,8 @@ def load_weights(model: nn.Module, path: Path, convert: Callable[[State], State]
 def read_checkpoint(path: Path, kind: type[SidecarError]) -> Any:
     """What `torch.save` wrote, mapped and not read, without running any code that the file holds."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         cause = f"holds a pickled {named[1]}, which could run code" if named else "is damaged, or is no PyTorch file"

@@ -55,6 +55,22 @@ def test_a_required_parameter_named_like_a_label_is_an_input():
     torch.testing.assert_close(Towers()(*bound.args, **bound.kwargs), (2 * X + 3) * X)
 
 
+@pytest.mark.parametrize("batch", [{"user": X, "item": X + 1, "labels": Y}, ({"user": X, "item": X + 1}, Y)])
+def test_a_model_that_takes_one_dict_gets_the_inputs_under_their_keys(batch):
+    class Ranker(nn.Module):
+        def forward(self, features: dict[str, torch.Tensor]): ...
+
+    bound = only(Ranker(), batch)
+    torch.testing.assert_close((bound.args, bound.labels), (({"user": X, "item": X + 1},), Y))
+
+
+def test_a_packed_sequence_is_one_input():
+    packed = nn.utils.rnn.pack_sequence([X.double(), X[:2].double()])
+    bound = only(nn.LSTM(4, 3), packed)
+    assert (bound.rows, bound.args[0].data.dtype) == (2, torch.float32)
+    assert torch.equal(bound.args[0].batch_sizes, packed.batch_sizes)
+
+
 def test_a_model_without_weights_gets_its_inputs_uncast():
     assert only(nn.Identity(), X.bfloat16()).args[0].dtype == torch.bfloat16
 

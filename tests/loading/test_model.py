@@ -172,6 +172,12 @@ def test_a_model_exported_in_train_mode_is_refused(tmp_path, part):
         load_model(export(tmp_path / "gated.pt2", model, dynamic=False))
 
 
+def test_a_checkpoint_named_like_an_exported_model_is_refused(tmp_path):
+    torch.save(tanh_net().state_dict(), tmp_path / "weights.pt2")
+    with pytest.raises(ModelError, match=r"not written by torch\.export\.save"):
+        load_model(tmp_path / "weights.pt2")
+
+
 def test_a_torchscript_file_loads(tmp_path):
     torch.jit.trace(tanh_net(), normal_rows(2)).save(str(tmp_path / "traced.pt"))
     loaded = load_model(tmp_path / "traced.pt", device="cpu")
