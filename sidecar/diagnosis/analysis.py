@@ -219,8 +219,11 @@ class _Examination:
             )
         result.findings = ranked(self.findings, self.graph)
         result.culprit = next((finding.culprit for finding in result.findings[:1]), None)
-        judged = result.samples >= FEWEST_ROWS and any(layer.std is not None for layer in result.layers)
-        result.status = result.findings[0].severity if result.findings else "ok" if judged else "unknown"
+        if not any(layer.std is not None for layer in result.layers):
+            result.unjudged = _SCRIPTED if self.subject.scripted else "none of the model's layers could be observed"
+        elif result.samples < FEWEST_ROWS:
+            result.unjudged = f"a diagnosis needs {FEWEST_ROWS} rows or more, and the data has {result.samples}"
+        result.status = result.findings[0].severity if result.findings else "unknown" if result.unjudged else "ok"
         return result
 
     def layers(self) -> Iterator[tuple[LayerDiagnosis, Node]]:

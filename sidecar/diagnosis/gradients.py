@@ -106,24 +106,23 @@ def estimate_jacobian(subject: Subject, graph: Graph, batches: Iterable[Batch], 
             size = int(draw().reshape(rows, -1).count_nonzero(1).min())
             found, shares = _lanczos(there, back, draw, rows, min(size, steps))
             values.append(found.flatten())
-            weights.append((shares if size > steps else torch.full_like(shares, 1 / size)).flatten())
+            weights.append(shares if size > steps else torch.full_like(shares, 1 / size))
             scales.append(ratio(rms(leaf), rms(result)))
             dimension = max(dimension, size)
-    singular, shares = torch.cat(values).numpy(), torch.cat(weights).numpy()
-    quantiles = np.quantile(singular, np.linspace(0, 1, 21), weights=shares, method="inverted_cdf")
-    quantiles[[0, -1]] = singular.min(), singular.max()
-    largest, mean_square = float(singular.max()), float(np.average(singular**2, weights=shares))
-    return Jacobian(
-        f"the output with respect to {Entry(entry.nodes[:1]).description}",
-        dimension,
-        dimension <= steps,
-        largest,
-        math.sqrt(mean_square),
-        float(quantiles[10]),
-        float(singular.min()),
-        largest * float(np.mean(scales)),
-        quantiles.tolist(),
-    )
+    singular, shares = torch.cat(values).numpy(), torch.cat([share.flatten() for share in weights]).numpy()
+    exact, levels = dimension <= steps, np.linspace(0, 1, 21)
+    if exact:
+        quantiles = np.quantile(singular, levels).tolist()
+    else:
+        # The lowest value found stands for all that lie below the next, however small they are.
+        unresolved = np.mean([share[:, 0].mean().item() for share in weights])
+        rough = np.quantile(singular, levels, weights=shares, method="inverted_cdf").tolist()
+        quantiles = [value if level > unresolved else None for level, value in zip(levels, rough, strict=True)]
+    largest = quantiles[-1] = float(singular.max())
+    rms_value = math.sqrt(np.average(singular**2, weights=shares))
+    of = f"the output with respect to {Entry(entry.nodes[:1]).description}"
+    relative = largest * float(np.mean(scales))
+    return Jacobian(of, dimension, exact, largest, rms_value, quantiles[10], quantiles[0], relative, quantiles)
 
 
 def _product(outputs: Tensor, inputs: Tensor, vectors: Tensor) -> Tensor:
@@ -163,7 +162,7 @@ def _unit(vectors: Tensor) -> Tensor:
 
 
 def jacobian_findings(jacobian: Jacobian, input_scale: float) -> list[Finding]:
-    spectrum = f"the Jacobian's largest singular value is {jacobian.largest:.3g} and its median {jacobian.median:.3g}"
+    spectrum = f"the Jacobian's singular values reach {jacobian.largest:.3g}, with rms {jacobian.rms:.3g}"
     advice = "Next: fix any scale finding first; orthogonal weights or residual connections keep them near 1"
     if (response := jacobian.largest * input_scale) < DEAF:
         message = f"The output barely responds to the input: {spectrum}. {advice}"

@@ -98,7 +98,8 @@ def noise_findings(noise: Noise) -> list[Finding]:
         f"Noise of {noise.level:.0%} on {noise.applied_to} moves the output by {noise.output_change:.0%} of its std"
     )
     if noise.flipped is not None:
-        message += f", moves {noise.probability_change:.0%} of the probability and flips {noise.flipped:.0%} of the predictions"
+        message += f", moves {noise.probability_change:.0%} of the probability"
+        message += f" and flips {noise.flipped:.0%} of the predictions"
     if noise.layer_gain is not None:
         message += f". {noise.layer} amplifies it most, by {times(noise.layer_gain)}"
     message += ". Next: fix any scale finding first; else train with weight decay, noise or spectral normalisation"

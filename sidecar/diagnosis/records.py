@@ -93,14 +93,14 @@ class Jacobian:
     of: str
     dimension: int
     exact: bool
-    """If not, `largest` is a lower bound and `smallest` an upper one."""
+    """If not, `largest` is a lower bound, and values too small for the iteration to tell apart are None."""
     largest: float
     rms: float
-    median: float
-    smallest: float
+    median: float | None
+    smallest: float | None
     relative_gain: float
     """`largest`, with the input and the output each measured in its own std."""
-    quantiles: list[float]
+    quantiles: list[float | None]
     """At 0, 5, ... 100%."""
 
 
@@ -119,6 +119,8 @@ class Diagnosis:
     entropy_ratio: float | None = None
     findings: list[Finding] = field(default_factory=list)
     """The likeliest cause first."""
+    unjudged: str | None = None
+    """Why the lack of a finding would mean little."""
     skipped: list[Skipped] = field(default_factory=list)
     layers: list[LayerDiagnosis] = field(default_factory=list)
     inputs: list[LayerReport] = field(default_factory=list)

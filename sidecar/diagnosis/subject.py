@@ -34,8 +34,6 @@ class _Unfused(TorchFunctionMode):
 class Subject:
     def __init__(self, model: nn.Module, selection: Selection | None = None, own_weights: bool = False) -> None:
         """The twin shares the model's parameters, unless it is to have its `own_weights` to change."""
-        if not isinstance(model, nn.Module):
-            raise ModelError(f"a model must be a torch.nn.Module, not a {type(model).__name__}")
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise ModelError("the model has lazy layers with no weights yet; call it once first")
         self.selection = selection or Selection()
@@ -110,11 +108,12 @@ def forked_random(model: nn.Module) -> AbstractContextManager[Any]:
 @contextmanager
 def isolated(model: nn.Module) -> Iterator[None]:
     """Restores the global random states, which a DataLoader or the model may advance, and sets autograd aside."""
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"a model must be a torch.nn.Module, not a {type(model).__name__}")
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with forked_random(model if isinstance(model, nn.Module) else nn.Module()):
-            with torch.inference_mode(False), torch.no_grad():
-                yield
+        with forked_random(model), torch.inference_mode(False), torch.no_grad():
+            yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)

@@ -130,7 +130,8 @@ class _Follower(TorchFunctionMode):
             sources = list(_nodes(self._origins_of((query, key))))
             self._attend(enclosing(sources), sources, fused_scores(*args, **kwargs), query)
         elif name == "softmax" and origins[0].product and args and args[0].ndim >= 3:
-            if (args[1] if len(args) > 1 else kwargs.get("dim")) in (-1, args[0].ndim - 1):
+            axis = args[1] if len(args) > 1 else kwargs.get("dim")
+            if axis in (-1, args[0].ndim - 1):
                 sources = list(origins[0].nodes)
                 self._attend(enclosing(sources), sources, given_scores(args[0]), args[0])
 
