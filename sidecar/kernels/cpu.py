@@ -11,7 +11,7 @@ from numba import njit, types
 
 from sidecar.kernels.compiler import Compiler
 from sidecar.kernels.contract import FIELDS, MOST_CANCELLATION, S1, S2, SHIFT, SMALLEST_SPREAD
-from sidecar.kernels.intrinsics import LANES, TAGS, add32, extremes, kept, read, real
+from sidecar.kernels.intrinsics import LANES, TAGS, add32, extremes, greater, kept, lesser, read, real
 from sidecar.records.observation import COUNT, FIRED, FLAT, HIGH, LOW
 
 _BLOCK = 4096
@@ -56,23 +56,13 @@ def _widen(tag: Any, x: int, start: int, rows: int, stride: int, low: Any, high:
     for c in range(len(low)):
         a, b = read(tag, x, start + c), read(tag, x, start + second + c)
         d, e = read(tag, x, start + third + c), read(tag, x, start + fourth + c)
-        low[c] = _less(_less(_less(a, b), _less(d, e)), low[c])
-        high[c] = _more(_more(_more(a, b), _more(d, e)), high[c])
-
-
-@_inner
-def _less(a: Any, b: Any) -> Any:
-    return a if a < b else b
-
-
-@_inner
-def _more(a: Any, b: Any) -> Any:
-    return a if a > b else b
+        low[c] = lesser(lesser(lesser(a, b), lesser(d, e)), low[c])
+        high[c] = greater(greater(greater(a, b), greater(d, e)), high[c])
 
 
 @_inner
 def _median(a: Any, b: Any, c: Any) -> Any:
-    return _more(_less(a, b), _less(_more(a, b), c))
+    return max(min(a, b), min(max(a, b), c))
 
 
 def _reduce(
@@ -141,14 +131,16 @@ def _reduce(
                         _widen(tag, x, base + (p + r) * width, min(4, rows - r), width, sample_low, sample_high)
                     p += max(rows, 1)
             for c in range(width):
-                low[c], high[c] = _less(sample_low[c], low[c]), _more(sample_high[c], high[c])
+                low[c], high[c] = lesser(sample_low[c], low[c]), greater(sample_high[c], high[c])
                 fired[c] += real(tag, flat & (sample_high[c] > lo) & (sample_low[c] < hi))
                 sample_low[c], sample_high[c] = inf, -inf
         squares += out[S2]
         if not (out[S2] < math.inf and out[S2] <= MOST_CANCELLATION * (out[S2] - out[S1] ** 2 / out[COUNT])):
             return False
-    for c in range(width):
-        channels[LOW, slot + c], channels[HIGH, slot + c], channels[FIRED, slot + c] = low[c], high[c], fired[c]
+    for field, values in ((LOW, low), (HIGH, high), (FIRED, fired)):
+        target = channels[field, slot:]
+        for c in range(width):
+            target[c] = values[c]
     if squares < SMALLEST_SPREAD**2 * samples * width * positions:
         # Either the tensor is constant, or its squares vanished.
         for c in range(width):

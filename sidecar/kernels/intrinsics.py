@@ -79,6 +79,22 @@ def add32(typing: Any, total: Any, step: Any) -> Any:
     return types.int32(types.int32, types.int32), generate
 
 
+def _picker(name: str) -> Any:
+    # From a comparison, LLVM makes a masked store of `low[c] = min(low[c], x)`, which AMD's cores are slow at.
+    def typer(typing: Any, a: Any, b: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            scalar = args[0].type
+            function = builder.module.declare_intrinsic(name, [scalar], ir.FunctionType(scalar, [scalar, scalar]))
+            return builder.call(function, args, fastmath=_FINITE)
+
+        return a(a, a), generate
+
+    return intrinsic(typer)
+
+
+lesser, greater = _picker("llvm.minnum"), _picker("llvm.maxnum")
+
+
 @intrinsic
 def extremes(typing: Any, tag: Any, address: Any, start: Any, count: Any) -> Any:
     """The min and max of `count` finite elements, at least LANES of them.

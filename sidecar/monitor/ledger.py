@@ -65,7 +65,7 @@ class Ledger:
         self._observer.sampler.charge(cost, model)
 
     def _costs(self, pending: Pending) -> tuple[float, float]:
-        """The seconds that went to observing a call, and to the model. Host and device overlap, so the slower counts."""
+        """Seconds that went to observing a call, and to the model. Host and device overlap: the slower counts."""
         device = pending.stopwatch.device_seconds()
         whole = max(device, pending.stopwatch.host_seconds)
         if pending.first_pass:

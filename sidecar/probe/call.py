@@ -16,7 +16,7 @@ MOST_ENDS = 16
 
 _ROLES = {
     "cache": r"past_key_values?|past|\w*cache\w*|mems",
-    "ignored": r"\w*(position\w*|token_type_ids|labels?|head_mask|causal\w*)|encoder_outputs|(src|tgt|memory|attn)_mask",
+    "ignored": r"\w*(position_ids|token_type_ids|labels?|causal\w*)|encoder_outputs|(src|tgt|memory|attn|head)_mask",
     "padded": r"\w*pad\w*",
     "attended": r"\w*(attention|input)_mask",
     "mask": r"\w*mask\w*",

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -73,6 +74,8 @@ def channel_axis(site: Site, shape: Shape, dtype: torch.dtype, call: Call, earli
             # Maps are channels-first, unless they are a sequence's heads, or pictures as height x width x colour.
             last = rank < 4 or call.length in shape[1:3] or (site.role == "input" and shape[-1] <= 4 < shape[1])
             axis = None if rank < 2 else rank - 1 if last else 1
+        if site.traits.axis is None and rank == 3 and axis == 2 and shape[1] != call.length == shape[2]:
+            axis = 1  # the last axis is the sequence, as after a functional convolution
         site.channel_axes[rank] = axis
     return site.channel_axes[rank]
 
@@ -152,7 +155,7 @@ def _view(shape: Shape, strides: Shape, sample: int | None, channel: int | None,
     positions = [(shape[i], strides[i]) for i in range(len(shape)) if i not in (sample, channel) and shape[i] > 1]
     if not ordered:
         positions.sort(key=lambda axis: -axis[1])
-    if any(outer[1] != inner[0] * inner[1] for outer, inner in zip(positions, positions[1:], strict=False)):
+    if any(outer[1] != inner[0] * inner[1] for outer, inner in pairwise(positions)):
         return None
     samples, sample_stride = (1, 0) if sample is None else (shape[sample], strides[sample])
     count, stride = math.prod(size for size, _ in positions), positions[-1][1] if positions else 1

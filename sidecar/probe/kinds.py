@@ -17,9 +17,8 @@ _RECTIFIER = (0.0, math.inf)
 _ACTIVATIONS: dict[str, tuple[str, Flat]] = {
     name.lower(): (name, flat)
     for name, flat in {
-        **dict.fromkeys(
-            ["ReLU", "LeakyReLU", "PReLU", "RReLU", "ELU", "SELU", "CELU", "GELU", "SiLU", "Mish", "Hardswish", "Softplus"], _RECTIFIER
-        ),
+        **dict.fromkeys(("ReLU", "LeakyReLU", "PReLU", "RReLU", "ELU", "SELU", "CELU"), _RECTIFIER),
+        **dict.fromkeys(("GELU", "SiLU", "Mish", "Hardswish", "Softplus"), _RECTIFIER),
         "Tanh": (-0.99, 0.99),
         "Sigmoid": (0.005, 0.995),
         "ReLU6": (0.0, 6.0),

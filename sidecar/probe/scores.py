@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-_NOT_SCORES = re.compile(r"pool|embed|hidden|feature|_logits$|logits_per|loss")
+_NOT_SCORES = re.compile(r"pool|embed|hidden|feature|_logits$|loss")
 _CHUNK_ELEMENTS = 1 << 22
 
 

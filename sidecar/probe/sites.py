@@ -12,8 +12,11 @@ from sidecar.probe.kinds import Kind
 from sidecar.probe.selection import Selection, thin
 from sidecar.records.observation import Role
 
-# Position tables and routed experts: at some batch sizes their rows look like samples, and never are.
-_NEVER_TIED = re.compile(r"(^|\.)(wpe|pos(ition(al|s)?)?_emb\w*|embed_positions|\w*rotary\w*|rel\w*_bias|experts)\b")
+# Position tables, routed experts, and scores of every sample against every other. At some batch sizes their rows
+# look like samples, but they depend on the batch.
+_NEVER_TIED = re.compile(
+    r"(^|\.)(wpe|pos(ition(al|s)?)?_emb\w*|embed_positions|\w*rotary\w*|rel\w*_bias|experts|logits_per_\w+)\b"
+)
 # Until the first pass has shown every repeated call and function, this many times the limit are watched.
 _TRIAL_ROOM = 4
 
@@ -115,6 +118,7 @@ class Catalog:
         if (role, name) not in self._ends:
             scores = self.selection is None or self.selection.output_kind not in ("embedding", "regression")
             site = Site(name, Kind(role, maskable=scores), role=role, channels=0 if role == "output" else None)
+            site.tied = not _NEVER_TIED.search(name)
             self._ends[role, name] = site
         return self._ends[role, name]
 

@@ -13,11 +13,12 @@ from triton.backends.compiler import GPUTarget
 from sidecar.kernels import View, cuda
 
 last = torch.empty(4, 128, 768).transpose(1, 2)
-cases = [(last, torch.bfloat16, True), (torch.empty(4, 64, 49), torch.float16, False), (torch.empty(4, 8, 4096), torch.float32, False)]
+short, long = torch.empty(4, 64, 49), torch.empty(4, 8, 4096)
+cases = [(last, torch.bfloat16, True), (short, torch.float16, False), (long, torch.float32, False)]
 variants = [cuda.plan_launch(View.of(x), dtype, masked, True, True).variant for x, dtype, masked in cases]
 for variant in (*variants, cuda._ALARMS[torch.float32]):
-    kernel = cuda.compile_variant(variant, GPUTarget("cuda", int(sys.argv[1]), 32))
-    print(len(kernel.asm["cubin"]) > 0, f".target sm_{sys.argv[1]}" in kernel.asm["ptx"], "ld.global.v4" in kernel.asm["ptx"])
+    code = cuda.compile_variant(variant, GPUTarget("cuda", int(sys.argv[1]), 32)).asm
+    print(len(code["cubin"]) > 0, f".target sm_{sys.argv[1]}" in code["ptx"], "ld.global.v4" in code["ptx"])
 """
 
 
