@@ -5,7 +5,7 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from weakref import WeakKeyDictionary
 
@@ -107,7 +107,7 @@ def exposition(registry: CollectorRegistry) -> bytes:
     """The registry in the text format that CONTENT_TYPE names.
 
     It says what `generate_latest` says. That function sorts, checks and escapes the labels of every series anew,
-    which is most of a deep model's scrape; here a layer's labels are written once for all of its series.
+    which is most of a deep model's scrape; here a layer's labels are written once.
     """
     families = list(registry.collect())
     ours = "".join(family.text() for family in families if isinstance(family, _Family))
@@ -127,6 +127,8 @@ class _Labels(dict[str, str]):
         return ",".join([f'{key}="{value}"' for key, value in zip(self, escaped, strict=True)])
 
 
+# A layer's labels are the same in every scrape. This holds those of about 2,000 layers.
+_layer_labels = lru_cache(maxsize=10_000)(_Labels)
 _Row = tuple[_Labels, float | None]
 
 
@@ -142,7 +144,7 @@ class _Family(Metric):
 
     @cached_property
     def samples(self) -> list[Sample]:  # type: ignore[override]
-        return [Sample(self.series, labels, value) for labels, value in self.rows]
+        return [Sample(self.series, dict(labels), value) for labels, value in self.rows]
 
     def extend(self, rows: Iterable[_Row]) -> None:
         # A NaN would silence any rule that compares it, so a value that is missing has no series.
@@ -217,15 +219,15 @@ def _findings(model: _Labels, findings: Sequence[Finding]) -> list[_Row]:
 
 
 def _statistics(model: _Labels, report: Report) -> _Metrics:
-    layers = [(_Labels(model, layer=layer.name), layer) for layer in report.layers]
+    layers = [(_layer_labels(**model, layer=layer.name), layer) for layer in report.layers]
     for suffix, stat in _LAYER_GAUGES.items():
         yield f"layer_{suffix}", [(labels, getattr(layer, stat)) for labels, layer in layers]
         if (twin := f"baseline_layer_{suffix}") in HELP:
             yield twin, [(labels, layer.baseline.get(stat)) for labels, layer in layers]
     # Padded with zeros, because Grafana orders labels as text.
     digits = max(3, len(str(len(layers))))
-    places = enumerate(layers)
-    yield "layer_info", [(_Labels(at, kind=it.kind, depth=f"{depth:0{digits}}"), 1) for depth, (at, it) in places]
+    depths = [(labels, layer.kind, str(depth).zfill(digits)) for depth, (labels, layer) in enumerate(layers)]
+    yield "layer_info", [(_layer_labels(**labels, kind=kind, depth=depth), 1) for labels, kind, depth in depths]
     yield "layer_deviation", _deviations(layers)
 
     for role, tensors in (("input", report.inputs), ("output", report.outputs)):
@@ -240,7 +242,7 @@ def _statistics(model: _Labels, report: Report) -> _Metrics:
 
 
 def _deviations(tensors: list[tuple[_Labels, LayerReport]]) -> list[_Row]:
-    return [(_Labels(labels, stat=stat), d) for labels, tensor in tensors for stat, d in tensor.deviation.items()]
+    return [(_layer_labels(**labels, stat=stat), d) for labels, it in tensors for stat, d in it.deviation.items()]
 
 
 def _monitor(model: _Labels, report: Report) -> _Metrics:
