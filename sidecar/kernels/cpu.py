@@ -16,10 +16,11 @@ from sidecar.records.observation import COUNT, FIRED, FLAT, HIGH, LOW
 
 _BLOCK = 4096
 # Full fastmath would assume that there is no NaN, and finding them is the point.
-_inner = njit(fastmath={"reassoc", "nsz", "contract"}, error_model="numpy", no_cpython_wrapper=True, forceinline=True)
+_INLINE: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "forceinline": True}
+_inner = njit(fastmath={"reassoc", "nsz", "contract"}, **_INLINE)
 
 
-@njit(fastmath={"nsz"}, no_cpython_wrapper=True, forceinline=True)
+@njit(fastmath={"nsz"}, **_INLINE)
 def _offset(value: Any, shift: Any) -> Any:
     # Kept from the reassociating callers, which would be free to subtract the shift after summing.
     return value - shift

@@ -32,7 +32,7 @@ class Alarm:
     def __init__(self) -> None:
         with torch.inference_mode(False):
             self._cell = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
-        self.latest = memoryview(self._cell.numpy())
+        self.latest = self._cell.numpy().data
         """Holds one number: that of the latest bad call, or 0."""
         self._fused: Any = import_module("sidecar.kernels.cuda") if find_spec("triton") else None
         self._on_device: dict[torch.device, Tensor] = {}

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 TAGS = {
     torch.float32: types.float32,
@@ -18,6 +17,7 @@ TAGS = {
     torch.float16: types.int16,
 }
 LANES = 8
+intrinsic: Any = extending.intrinsic  # numba's own annotation keeps the typing context as a parameter
 _FINITE = ("nnan", "nsz")
 
 

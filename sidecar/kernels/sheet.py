@@ -30,6 +30,8 @@ class Sheet:
 
     def add(self, row: int, slot: int, tensor: Tensor, view: View, mask: Tensor | None, flat: Flat) -> None:
         """Reduce `tensor` into a row, and into the slots from `slot` on. `mask` is boolean and contiguous."""
+        # The kernels write through raw pointers.
+        assert view[0] <= self.samples and (mask is None or mask.shape == (view[0], view[2]))
         if row >= self.rows or slot + view[1] > self.slots:
             self._grow(row + 1, slot + view[1])
         if not self._fused(row, slot, tensor, view, mask, flat):

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def, arg-type"
+# mypy: disable-error-code="no-untyped-def, arg-type, assignment, var-annotated"
 # Triton reads annotations as part of a kernel's signature, so only compile-time constants carry one.
 """The fused CUDA kernel, in Triton.
 

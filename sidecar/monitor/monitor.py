@@ -35,6 +35,9 @@ _open: "weakref.WeakSet[Monitor]" = weakref.WeakSet()
 class Monitor:
     """Watches one model until it is closed. Made by `watch`."""
 
+    _ledger: Ledger
+    _findings: dict[str, tuple[Finding, ...]]
+
     def __init__(
         self,
         model: nn.Module,
@@ -146,7 +149,7 @@ class Monitor:
         """Start from nothing, as a forked worker must: it has neither the parent's threads nor its traffic."""
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._findings: dict[str, tuple[Finding, ...]] = {}
+        self._findings = {}
         self._probe.errors = 0
         self._observer.reset(Sampler(self._sample_rate, self._window))
         self._ledger = Ledger(Judge(self.info, self._baseline, self._window, self._policy), self._observer)

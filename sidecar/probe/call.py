@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor, jit, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from sidecar.kernels.transfer import upload
 from sidecar.probe.shadow import unwrap
 
 MOST_ENDS = 16
@@ -34,7 +36,7 @@ class Signature:
     def __init__(self, model: nn.Module) -> None:
         model = unwrap(model.module if isinstance(model, nn.DataParallel) else model)
         if isinstance(model, jit.ScriptModule):
-            self.names = [argument.name for argument in model.forward.schema.arguments[1:]]
+            self.names = [argument.name for argument in model._c._get_method("forward").schema.arguments[1:]]
         else:
             parameters = inspect.signature(model.forward).parameters.values()
             self.names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
@@ -78,7 +80,7 @@ class Call:
         if self.axis is not None and len(shape) <= self.axis:
             self.axis = 0 if shape else None
         self.samples = 1 if self.axis is None else shape[self.axis]
-        self.length = None
+        self.length: int | None = None
         if first is not None and self.axis is not None and len(shape) > 1:
             tokens = len(shape) == 2 and not first.is_floating_point() and first.element_size() >= 4
             if tokens or (len(shape) == 3 and first.is_floating_point()):
@@ -95,7 +97,7 @@ class Call:
 
     def adopt_padding(self, padding: Tensor) -> None:
         """Take a padding mask that the model made itself, if it was given none."""
-        if self.mask is None:
+        if self.mask is None and padding.shape[:1] == (self.samples,):
             self._adopt("padding", padding, cached=False)
             self._describe()
 
@@ -108,9 +110,7 @@ class Call:
             elif isinstance(value, PackedSequence):
                 padded, lengths = pad_packed_sequence(value, batch_first=self.axis != 1)
                 self.inputs[name] = padded
-                masks["attention_mask"] = (lengths.new_ones(int(lengths.max())).cumsum(0) <= lengths[:, None]).to(
-                    padded.device, non_blocking=True
-                )
+                masks["attention_mask"] = upload(torch.arange(int(lengths.max())) < lengths[:, None], padded.device)
             elif role != "ignored":
                 for key, tensor in named_tensors(name, value).items():
                     role = _role(key)
@@ -126,7 +126,8 @@ class Call:
         if len(mask) != self.samples:
             if self.axis != 0 or mask.shape != (self.length, self.samples):
                 return
-            self.axis, self.samples, self.length = 1, self.length, self.samples
+            # The inputs are time-major.
+            self.axis, self.samples, self.length = 1, len(mask), self.samples
         keep = mask != 0 if _role(name) == "attended" else mask == 0
         if _role(name) == "mask":
             # A bare mask may mean either; the first position is never padding.

@@ -28,5 +28,5 @@ def identify(model: nn.Module, name: str = "model", version: str = "") -> ModelI
         if type(tensor.data) is torch.Tensor and tensor.is_floating_point() and not tensor.is_meta:
             values = tensor.detach().to_dense().flatten()
             values = values[:: len(values) // _FINGERPRINT_VALUES | 1].cpu().bfloat16().contiguous()
-            weights.update(values.view(torch.int16).numpy())
+            weights.update(values.view(torch.int16).numpy().tobytes())
     return ModelInfo(name, version, architecture.hexdigest()[:16], weights.hexdigest()[:16])

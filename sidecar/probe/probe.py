@@ -72,7 +72,7 @@ class Probe:
         call, pending = unwatched_call(self.model), None
         if self.needs_shadow:
             try:
-                pending = self.replay(*copy_arguments((args, dict(kwargs))), wait=True)
+                pending = self.replay(copy_arguments(args), copy_arguments(dict(kwargs)), wait=True)
             except Unrepeatable as reason:
                 self.cannot_repeat(reason)
         output, pending = (call(*args, **kwargs), pending) if pending else self.record(call, args, kwargs, wait=True)

@@ -28,17 +28,17 @@ def clean_name(name: str) -> str:
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside a `torch.compile` wrapper."""
-    while (inner := module._modules.get("_orig_mod") if "_orig_mod" in module._modules else None) is not None:
-        module = inner
+    while "_orig_mod" in module._modules:
+        module = module.get_submodule("_orig_mod")
     return module
 
 
 def _eager_forward(module: nn.Module) -> Callable[..., Any] | None:
     """The plain method, where `forward` itself was compiled."""
-    forward = inspect.getattr_static(module, "forward", None)
+    forward: Any = inspect.getattr_static(module, "forward", None)
     if not hasattr(forward, "_torchdynamo_orig_callable") or getattr(forward, "_torchdynamo_disable", False):
         return None
-    original = forward._torchdynamo_orig_callable  # type: ignore[union-attr]
+    original = forward._torchdynamo_orig_callable
     return original if "forward" in module.__dict__ else MethodType(original, module)
 
 

@@ -19,6 +19,8 @@ _NEVER_TIED = re.compile(
 )
 # Until the first pass has shown every repeated call and function, this many times the limit are watched.
 _TRIAL_ROOM = 4
+# A mapping's keys may differ from call to call, and each name becomes a series.
+_MOST_END_NAMES = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -119,6 +121,9 @@ class Catalog:
             scores = self.selection is None or self.selection.output_kind not in ("embedding", "regression")
             site = Site(name, Kind(role, maskable=scores), role=role, channels=0 if role == "output" else None)
             site.tied = not _NEVER_TIED.search(name)
+            if len(self._ends) >= _MOST_END_NAMES:
+                site.watched = False
+                return site
             self._ends[role, name] = site
         return self._ends[role, name]
 
