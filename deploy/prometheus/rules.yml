@@ -14,35 +14,40 @@ groups:
       # Each replica's incident, valued by its kind's precedence.
       - record: sidecar:incident:rank
         expr: |
-          max without (culprit) (
-               9 * sidecar_incident{kind="nonfinite"}
-            or 8 * sidecar_incident{kind="upstream_mismatch"}
-            or 7 * sidecar_incident{kind="saturated"}
-            or 6 * sidecar_incident{kind="scale"}
-            or 5 * sidecar_incident{kind="dead_channels"}
-            or 4 * sidecar_incident{kind="overflow_risk"}
-            or 3 * sidecar_incident{kind="entropy"}
-            or 2 * sidecar_incident{kind="drift"}
-            or sidecar_incident
-          )
+          9 * sidecar_incident{kind="nonfinite"}
+          or 8 * sidecar_incident{kind="upstream_mismatch"}
+          or 7 * sidecar_incident{kind="saturated"}
+          or 6 * sidecar_incident{kind="scale"}
+          or 5 * sidecar_incident{kind="dead_channels"}
+          or 4 * sidecar_incident{kind="overflow_risk"}
+          or 3 * sidecar_incident{kind="entropy"}
+          or 2 * sidecar_incident{kind="drift"}
+          or 1 * sidecar_incident
 
       # One incident per model and severity. New labels would restart `for` and page again, so this rule reads its own
       # last result, and lets it win ties. It lets go when the incident has ended and its alert has resolved, when
-      # no replica has shown that kind at that layer for ten minutes, or when the policy mutes it.
+      # no replica has blamed its culprit for ten minutes, or when the policy mutes it.
+      # Once it has been held for longer than `for` it has paged, and of that culprit's further symptoms only NaN is news.
       - record: sidecar:incident:held
         expr: |
           floor(topk by (namespace, job, model, severity) (1,
             (
               sidecar:incident:held + 0.5
               and on (namespace, job, model, severity) (sidecar:incident:rank or ALERTS{alertstate="firing", kind!=""})
-              and on (namespace, job, model, severity, kind, layer) count_over_time(sidecar:incident:rank[10m])
+              and on (namespace, job, model, severity, culprit) count_over_time(sidecar:incident:rank[10m])
               unless on (namespace, job, model, instance, kind, layer) sidecar_muted_finding
             )
-            or sidecar:incident:rank
+            or sidecar:incident:rank{kind="nonfinite"}
+            or (
+              sidecar:incident:rank unless on (namespace, job, model, severity, culprit)
+                (sidecar:incident:held{culprit!=""} and sidecar:incident:held offset 35s)
+            )
           ))
 
       - record: sidecar:incident:active
-        expr: sidecar:incident:held and on (namespace, job, model, severity) sidecar:incident:rank
+        expr: |
+          max without (culprit) (sidecar:incident:held)
+          and on (namespace, job, model, severity) sidecar:incident:rank
 
       - alert: SidecarNonFiniteValues
         expr: sidecar:incident:active{kind="nonfinite"}

@@ -25,7 +25,7 @@ tests:
     interval: 10s
     input_series:
       - {series: *saturated, values: *even}
-      - series: &elsewhere sidecar_incident{job="j", instance="a", model="m", kind="saturated", severity="critical", layer="other", culprit="fc"}
+      - series: &elsewhere sidecar_incident{job="j", instance="a", model="m", kind="saturated", severity="critical", layer="other", culprit="other.fc"}
         values: *odd
     promql_expr_test:
       - {expr: *fired, eval_time: 30s, exp_samples: *once}
@@ -50,6 +50,31 @@ tests:
       - {expr: *fired, eval_time: 10m, exp_samples: *once}
       - {expr: ALERTS, eval_time: 10m, exp_samples: []}
 
+  - name: a higher symptom that shows before the page gives the page its name
+    interval: 10s
+    input_series:
+      - {series: *scale, values: 1x2 stale}
+      - {series: *saturated, values: _x3 1x120}
+    promql_expr_test:
+      - {expr: *fired, eval_time: 20m, exp_samples: *once}
+
+  - name: one that shows just after it, or minutes later as under light traffic, is the same fault
+    interval: 10s
+    input_series:
+      - {series: *scale, values: 1x3 stale}
+      - {series: *saturated, values: _x4 1x120}
+    promql_expr_test:
+      - {expr: *fired, eval_time: 20m, exp_samples: &scaled [{labels: '{alertname="SidecarLayerScaleShifted", instance="a", layer="fc"}', value: 1}]}
+      - {expr: 'group by (alertname, instance, layer) (ALERTS{alertstate="firing"})', eval_time: 20m, exp_samples: *scaled}
+
+  - name: a higher finding with another culprit is another fault
+    interval: 10s
+    input_series:
+      - {series: *scale, values: 1x11 stale}
+      - {series: *elsewhere, values: _x12 1x60}
+    promql_expr_test:
+      - {expr: 'count(ALERTS{alertstate="firing", layer="other"})', eval_time: 2m30s, exp_samples: [{labels: "{}", value: 1}]}
+
   - name: NaN is news even while the model already pages
     interval: 10s
     input_series:
@@ -61,7 +86,7 @@ tests:
         eval_time: 5m
         exp_samples: [{labels: '{alertname="SidecarNonFiniteValues", instance="a", layer="fc"}', value: 1}]
 
-  - name: a fault that has moved to another layer for good is renamed after ten minutes
+  - name: a fault that has moved to another culprit for good is renamed after ten minutes
     interval: 10s
     input_series:
       - {series: *saturated, values: 1x5 stale}
@@ -79,6 +104,16 @@ tests:
       - {series: *elsewhere, values: _x6 1x90}
     promql_expr_test:
       - {expr: *firing, eval_time: 4m, exp_samples: *moved}
+
+  - name: and so does muting one symptom of a culprit that has two
+    interval: 10s
+    input_series:
+      - {series: *saturated, values: 1x11 stale}
+      - series: sidecar_muted_finding{job="j", instance="a", model="m", kind="saturated", severity="critical", layer="act"}
+        values: _x12 2x90
+      - {series: *scale, values: _x12 1x90}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 5m, exp_samples: *scaled}
 
   - name: a later fault has its own labels
     interval: 10s
