@@ -14,7 +14,7 @@ from sidecar.files import write_atomically
 from sidecar.health.evidence import Reference
 from sidecar.health.features import Feature
 from sidecar.health.packing import DAMAGE, metadata_of, pack, unpack
-from sidecar.health.profile import MAX_CLASSES, MAX_JOINT_FEATURES, Profile
+from sidecar.health.profile import MAX_GROUPS, MAX_JOINT_FEATURES, Profile
 from sidecar.records import ModelInfo
 from sidecar.records.observation import Floats
 
@@ -154,7 +154,7 @@ def _profile(phase: str, header: dict[str, Any], arrays: dict[str, np.ndarray]) 
     entry = header["profiles"][phase]
     features = tuple(Feature(*map(str, feature)) for feature in entry["features"])
     profile = Profile(features, int(entry["samples"]), **{name: arrays[f"{phase}.{name}"] for name in _PROFILE_ARRAYS})
-    joint, classes = len(profile.joint), len(profile.classes)
+    joint, classes, groups = len(profile.joint), len(profile.classes), len(profile.group_means)
     shapes = {
         "shortness": (4,),
         "joint": (joint,),
@@ -162,12 +162,14 @@ def _profile(phase: str, header: dict[str, Any], arrays: dict[str, np.ndarray]) 
         "classes": (classes,),
         "class_shares": (classes,),
         "class_means": (classes, joint),
-        "novelty": (2,),
+        "group_means": (groups, joint),
+        "group_residuals": (groups, joint),
+        "novelty": (3,),
     }
     for name in _PROFILE_ARRAYS:
         array = getattr(profile, name)
         _require(array.shape == shapes.get(name, (len(features),)) and np.isfinite(array).all())
-    _require(profile.samples > 0 and joint <= MAX_JOINT_FEATURES and classes <= MAX_CLASSES)
+    _require(profile.samples > 0 and joint <= MAX_JOINT_FEATURES and max(classes, groups) <= MAX_GROUPS)
     _require(len(set(features)) == len(features))
     _require(all((array > 0).all() for array in (profile.sigma, profile.noise, profile.novelty)))
     _require(profile.joint.dtype == np.int64 and (np.diff(profile.joint, prepend=-1, append=len(features)) > 0).all())

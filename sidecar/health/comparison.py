@@ -1,12 +1,14 @@
-"""One window's evidence as distances from the baseline."""
+"""One window's evidence as distances from the baseline. docs/detection.md gives the reasoning and the measurements."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from sidecar.health.evidence import (
     CLASSES,
     CLIPPED,
+    ENERGY,
     FAR,
     JOINT_SAMPLES,
     ODD_SAMPLES,
@@ -16,16 +18,32 @@ from sidecar.health.evidence import (
     SCORE,
     SQUARE,
     SURPRISE,
+    WILD_SAMPLES,
     Evidence,
     Reference,
 )
 from sidecar.health.policy import Limits
+from sidecar.health.windows import SLOW_SAMPLES
 from sidecar.records.observation import Floats
+from sidecar.records.report import Severity
 
-# Fewer odd samples than this are outliers, and no fault.
-MIN_ODD_SAMPLES = 12
-MIN_SAMPLES = 64
+# Fewer samples than these are outliers, and no fault.
+PAGE_SAMPLES = 12
+WARNING_SAMPLES = 5
+# What a test of the window's mean needs.
+MEAN_SAMPLES = 64
+# The chance that two unrelated samples share a cell is below this.
+_CHANCE_LIKENESS = 0.02
+_NARROW_LIKENESS = 0.06
 _SIGNIFICANT = 5.0
+_SHARP = 1.75
+
+
+class Drift(NamedTuple):
+    severity: Severity
+    stat: str
+    value: float
+    ratio: float
 
 
 class Comparison:
@@ -36,9 +54,11 @@ class Comparison:
         self.samples = evidence.samples
         self.present: Floats = evidence.sums[PRESENT]
         self._counts = np.maximum(self.present, 1)
+        self._joint_samples = evidence.totals[JOINT_SAMPLES]
         odd, keys = evidence.totals[ODD_SAMPLES], len(evidence.odd_keys)
-        self.odd_samples = float(odd if keys >= MIN_ODD_SAMPLES else min(odd, keys))
-        self.odd_share = self.odd_samples / self.samples
+        self._odd_samples = float(odd if keys >= PAGE_SAMPLES else min(odd, keys))
+        self._wild_samples = min(float(evidence.totals[WILD_SAMPLES]), self._odd_samples)
+        self.odd_share = self._odd_samples / self.samples
 
     @cached_property
     def deviation(self) -> Floats:
@@ -55,32 +75,83 @@ class Comparison:
         """[features]: the shift of the odd samples alone, which healthy traffic does not dilute."""
         return self.evidence.sums[ODD_SCORE] / max(self.evidence.totals[ODD_SAMPLES], 1)
 
-    def gross(self, limits: Limits) -> Floats:
-        """[features]: the measure over its limit, for the two ways in which one feature can be critical."""
-        if self.odd_samples < MIN_ODD_SAMPLES:
-            return np.zeros(len(self.present))
-        far = self.evidence.sums[FAR]
-        ratio = np.minimum(far / self._counts / limits.far_share, np.abs(self.odd_shift) / limits.deviation)
-        ratio[far < MIN_ODD_SAMPLES] = 0.0
-        # Near-identical inputs can shift a mean by any amount while each of them is ordinary.
-        if self.odd_share >= limits.odd_share_critical:
-            ratio = np.maximum(ratio, np.where(self.present >= MIN_SAMPLES, np.abs(self.shift) / limits.deviation, 0))
-        return ratio
+    @cached_property
+    def _likeness(self) -> float:
+        """The chance that two of the samples are near-identical: about 1/k for the frames of k still cameras."""
+        cells = self.evidence.cells.astype(np.float64)
+        return max(0.0, float(cells @ (cells - 1)) / max(self.samples * (self.samples - 1), 1) - _CHANCE_LIKENESS)
+
+    @cached_property
+    def _surprise(self) -> Floats:
+        """[joint features]"""
+        return self.evidence.sums[SURPRISE, self.profile.joint] / max(self._joint_samples, 1)
 
     @cached_property
     def distance(self) -> float | None:
-        """The joint distance of the window's mean, less what its class mix and chance explain."""
-        samples = self.evidence.totals[JOINT_SAMPLES]
-        if samples < MIN_SAMPLES or not self.present[self.profile.joint].any():
+        """The joint distance of the window's mean, less what chance and any mix of the baseline's groups explain."""
+        if self._joint_samples < MEAN_SAMPLES or not self.present[self.profile.joint].any():
             return None
-        squared = ((self.evidence.sums[SURPRISE] / samples) ** 2).sum()
-        chance = self.profile.novelty[0] * (1 / samples + 1 / self.profile.samples)
-        return float(np.sqrt(max(0.0, squared - chance)))
+        return self._beyond(self._surprise, self.reference.group_surprise, self.profile.novelty[0], self._joint_samples)
+
+    @cached_property
+    def slight_distance(self) -> float | None:
+        """The same for a window so long that bursts average out, where a lasting lean towards a group is drift."""
+        if self.distance is None or self.samples < SLOW_SAMPLES:
+            return None
+        groups = self.reference.group_surprise / 2
+        return self._beyond(self._surprise, groups, self.profile.novelty[0], self._joint_samples)
+
+    def _beyond(self, mean: Floats, groups: np.ndarray, variance: float, samples: float) -> float:
+        squared = float(mean @ mean)
+        chance = variance * (1 / samples + 1 / self.profile.samples + self._likeness)
+        if squared <= chance:
+            return 0.0
+        reach = (groups @ mean).max(initial=0) / np.sqrt(squared)
+        return max(0.0, float(np.sqrt(squared - chance) - reach))
+
+    @cached_property
+    def _scatter(self) -> float:
+        """The samples' variance about their mean, over the baseline's. Narrow traffic lowers it; damage raises it."""
+        energy = self.evidence.totals[ENERGY] / max(self._joint_samples, 1)
+        return float((energy - self._surprise @ self._surprise) / self.profile.novelty[2])
+
+    def _sharpness(self, surprise: Floats) -> Floats:
+        """[joint features]: a mean surprise over that of single healthy samples. Bad weights move one feature far."""
+        return np.abs(surprise) / (self.reference.surprise_spread + 0.1)
+
+    def gross(self, limits: Limits) -> Floats:
+        """[features]: the measure over its limit, for the two ways in which one feature can be critical."""
+        if self._odd_samples < PAGE_SAMPLES:
+            return np.zeros(len(self.present))
+        far = self.evidence.sums[FAR]
+        ratio = np.minimum(far / self._counts / limits.far_share, np.abs(self.odd_shift) / limits.deviation)
+        ratio[far < PAGE_SAMPLES] = 0.0
+        # Narrow traffic can shift a mean by any amount while each sample is ordinary.
+        if self.odd_share >= limits.odd_share and self._likeness < _NARROW_LIKENESS:
+            ratio = np.maximum(ratio, np.where(self.present >= MEAN_SAMPLES, np.abs(self.shift) / limits.deviation, 0))
+        return ratio
+
+    def large_drift(self, limits: Limits) -> Drift | None:
+        """What is plain enough to be told from the fast window; the worst reading first."""
+        readings = []
+        if self.distance and self._likeness < _NARROW_LIKENESS:
+            disorder = self.distance * (self._scatter - 1) / limits.disorder
+            if self.outputs_moved:
+                readings.append(Drift("critical", "odd_share", self.odd_share, self.odd_share / limits.odd_share))
+                readings.append(Drift("critical", "drift_distance", self.distance, disorder * (self._scatter > 1.4)))
+            sharpness = min(self._sharpness(self._surprise).max() / _SHARP, self.distance)
+            early = max(2 * disorder * (self._scatter > 1.3), sharpness, self.distance / 5)
+            early = min(early, self.distance / limits.drift_distance)
+            readings.append(Drift("warning", "drift_distance", self.distance, float(early)))
+        if self._wild_samples >= WARNING_SAMPLES:
+            ratio = self._wild_samples / self.samples / limits.wild_share
+            readings.append(Drift("warning", "odd_share", self.odd_share, ratio))
+        return next((reading for reading in readings if reading.ratio > 1), None)
 
     @cached_property
     def outputs_moved(self) -> bool | None:
-        answers = np.isin(self.reference.roles, ("output", "answer")) & (self.present > 0)
-        if not answers.any() or self.samples < MIN_ODD_SAMPLES:
+        answers = self.reference.answers & (self.present > 0)
+        if not answers.any() or self.samples < PAGE_SAMPLES:
             return None
         chance = np.sqrt(1 / self.samples + 1 / self.profile.samples)
         shares = self.evidence.totals[CLASSES:] / self.samples
@@ -91,22 +162,33 @@ class Comparison:
     @cached_property
     def outputs_constant(self) -> bool:
         """Whether distinct inputs now get one and the same answer, where the baseline's got different ones."""
-        answers = np.isin(self.reference.roles, ("output", "answer")) & (self.present >= MIN_SAMPLES)
-        answers &= self.profile.high - self.profile.low > 2
+        answers = self.reference.answers & (self.present >= MEAN_SAMPLES) & (self.profile.high - self.profile.low > 2)
         spread = (self.evidence.sums[SQUARE] / self._counts - self.deviation**2)[answers]
         return bool(answers.any() and (spread < 1e-6).all())
 
     @cached_property
     def origins(self) -> list[int]:
         """The features, in execution order, that moved by more than those before them explain."""
-        totals, sums = self.evidence.totals, self.evidence.sums
-        if self.odd_samples >= MIN_ODD_SAMPLES and self.odd_share >= 0.05:
-            samples, surprise = totals[ODD_SAMPLES], sums[ODD_SURPRISE]
+        joint, reference = self.profile.joint, self.reference
+        if not self.present[joint].any():
+            return np.flatnonzero(np.abs(self.shift) >= np.abs(self.shift).max(initial=0) / 3).tolist()
+        samples, surprise, shift = max(self._joint_samples, 1), self._surprise, self.shift
+        if self._wild_samples >= max(WARNING_SAMPLES, 0.02 * self.samples) and self.odd_share < 0.5:
+            samples, shift = self.evidence.totals[ODD_SAMPLES], self.odd_shift
+            surprise = self.evidence.sums[ODD_SURPRISE, joint] / samples
+        size, inputs = np.abs(surprise), len(reference.input_weights)
+        variance = 1 / samples + 1 / self.profile.samples + self._likeness
+        usual = (reference.group_surprise * np.sign(surprise)).max(0, initial=0)
+        found = (size >= size.max() / 3) & (size > usual + _SIGNIFICANT * reference.surprise_spread * np.sqrt(variance))
+        if not found.any():
+            found = size >= size.max() / 2
+        # Bad weights move a few features far. Bad inputs move many a little, so the inputs are also judged together.
+        own = shift[joint[:inputs]] @ reference.input_weights
+        if self._sharpness(surprise).max() >= _SHARP or size.max() > np.linalg.norm(size) / 2:
+            # Without the predicted class, which a broken model gets wrong.
+            moved = self._beyond(own, reference.group_inputs, inputs, samples) > max(0.5, size.max() / 6)
         else:
-            samples, surprise = max(totals[JOINT_SAMPLES], 1), sums[SURPRISE]
-        size = np.abs(surprise) / samples
-        if not size.any():
-            size = np.abs(self.shift)
-        chance = np.sqrt(1 / samples + 1 / self.profile.samples)
-        least = min(max(size.max() / 3, _SIGNIFICANT * chance), size.max())
-        return np.flatnonzero((size >= least) & (size > 0)).tolist()
+            moved = size[:inputs] @ size[:inputs] > 0.25 + 2 * inputs * variance
+        if moved:
+            found[np.abs(own).argmax()] = True
+        return joint[found].tolist()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,15 @@ from sidecar.records.observation import Floats
 
 # The rows of `Evidence.sums`, each over samples. SURPRISE is a score given the features before it and the class.
 PRESENT, SCORE, SQUARE, CLIPPED, FAR, SURPRISE, ODD_SCORE, ODD_SURPRISE = range(8)
-# The entries of `Evidence.totals`. The counts of the common classes follow them.
-JOINT_SAMPLES, ODD_SAMPLES, NOVELTY, CLASSES = range(4)
+# The entries of `Evidence.totals`; the counts of the common classes follow them. About 1% of healthy samples are odd,
+# and next to none are wild. ENERGY is the sum of squared surprises.
+JOINT_SAMPLES, ODD_SAMPLES, WILD_SAMPLES, ENERGY, CLASSES = range(5)
 # A value is far when it lies this many spreads beyond everything that the baseline saw.
 FAR_MARGIN = 3.0
+_WILD_NOVELTY = 2.0
 _ODD_KEYS = 64
+_CELL_BITS = 8
+_WHITENER_BYTES = 20 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,18 +32,24 @@ class Evidence:
     sums: Floats = field(default_factory=lambda: np.empty((8, 0)))
     """[8, the baseline's features]"""
     totals: Floats = field(default_factory=lambda: np.zeros(CLASSES))
+    cells: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    """Samples by a coarse hash of their features, which near-identical inputs share."""
     odd_keys: frozenset[int] = frozenset()
     """Some odd samples' keys. Several workers may each have counted the same one."""
 
     def __add__(self, other: Self) -> Self:
         if not (self.samples and other.samples):
             return self if self.samples else other
-        keys = self.odd_keys if len(self.odd_keys) >= _ODD_KEYS else self.odd_keys | other.odd_keys
-        return type(self)(self.samples + other.samples, self.sums + other.sums, self.totals + other.totals, keys)
+        return type(self)(
+            self.samples + other.samples,
+            self.sums + other.sums,
+            self.totals + other.totals,
+            self.cells + other.cells,
+            self.odd_keys if len(self.odd_keys) >= _ODD_KEYS else self.odd_keys | other.odd_keys,
+        )
 
 
-@dataclass(frozen=True, slots=True)
-class Match:
+class Match(NamedTuple):
     """The features that a layout shares with the baseline."""
 
     observed: Indices
@@ -51,8 +61,7 @@ class Match:
     """Their places in the covariance."""
 
 
-@dataclass(frozen=True, slots=True)
-class Measured:
+class Measured(NamedTuple):
     """One batch against the baseline. The arrays' first axis is the samples."""
 
     match: Match
@@ -62,7 +71,17 @@ class Measured:
     far: NDArray[np.bool_]
     surprise: Singles
     totals: Floats
+    cells: Indices
     odd: NDArray[np.bool_]
+
+
+class Whitening(NamedTuple):
+    weights: Singles
+    class_surprise: Singles
+    spread: Floats
+    """[features]: how much each surprise varies among healthy samples. Near 0 where earlier features decide it."""
+    varied: Indices
+    """The features whose surprise varies most."""
 
 
 class Reference:
@@ -73,6 +92,7 @@ class Reference:
         self.places = {feature: place for place, feature in enumerate(profile.features)}
         self.stats = np.array([feature.stat.partition(":")[0] for feature in profile.features], str)
         self.roles = np.array([feature.role for feature in profile.features], str)
+        self.answers = np.isin(self.roles, ("output", "answer"))
         self.owners = {
             (role, layer): tuple(self.places.get(Feature(role, layer, stat), -1) for stat in STATS)
             for role, layer, _ in profile.features
@@ -81,9 +101,15 @@ class Reference:
         caution = 1 + 64 / profile.samples
         self._low = profile.low - FAR_MARGIN * caution
         self._high = profile.high + FAR_MARGIN * caution
-        self.odd_limit = float(profile.novelty[1]) * caution
-        self._whitened = b"", np.empty((0, 0), np.float32), np.empty((0, 0), np.float32)
-        self._whitening(np.arange(len(profile.joint)))
+        self._odd_limit = profile.novelty[1] * caution
+        self._whitenings: dict[bytes, Whitening] = {}
+        whole = self._whitening(np.arange(len(profile.joint)))
+        self.surprise_spread = whole.spread
+        self.group_surprise = profile.group_residuals @ whole.weights
+        # Inputs come first, so the whitener's corner is theirs alone.
+        inputs = int((self.roles[profile.joint] == "input").sum())
+        self.input_weights = whole.weights[:inputs, :inputs].copy()
+        self.group_inputs = profile.group_means[:, :inputs] @ self.input_weights
 
     def match(self, features: Sequence[Feature]) -> Match:
         pairs = sorted((self.places[feature], at) for at, feature in enumerate(features) if feature in self.places)
@@ -92,8 +118,7 @@ class Reference:
         return Match(observed, known, joint, joint_places)
 
     def measure(self, match: Match, rows: Floats, shortness: Floats, predicted: np.ndarray) -> Measured:
-        profile = self.profile
-        scores = profile.standardize(rows[:, match.observed], match.known, shortness)
+        scores = self.profile.standardize(rows[:, match.observed], match.known, shortness)
         absent = np.isnan(scores)
         present, whole = None, np.ones(len(rows), bool)
         if absent.any():
@@ -101,40 +126,57 @@ class Reference:
             present, whole = ~absent, ~absent[:, match.joint].any(1)
         np.clip(scores, -1e12, 1e12, out=scores)
         far = (scores < self._low[match.known]) | (scores > self._high[match.known])
-        clipped = np.clip(scores, -CLIP, CLIP).astype(np.float32)
+        clipped = np.clip(scores.astype(np.float32), -CLIP, CLIP)
 
-        weights, class_surprise = self._whitening(match.joint_places)
-        surprise = (clipped if len(match.joint) == len(match.known) else clipped[:, match.joint]) @ weights
+        whitening = self._whitening(match.joint_places)
+        surprise = (clipped if len(match.joint) == len(match.known) else clipped[:, match.joint]) @ whitening.weights
         surprise[~whole] = 0.0
-        novelty = np.einsum("ij,ij->i", surprise, surprise) / self.odd_limit
-        odd = (novelty > 1) | far.any(1)
-        members = predicted[:, None] == profile.classes
+        novelty = np.einsum("ij,ij->i", surprise, surprise) / self._odd_limit
+        wild = (novelty > _WILD_NOVELTY) | far.any(1)
+        odd = (novelty > 1) | wild
+        # Stripes, not signs: a shift that all samples share must not make them look alike.
+        stripes = np.floor(surprise[:, whitening.varied]).astype(np.intp) & 1
+        cells = stripes @ (1 << np.arange(stripes.shape[1]))
+        members = predicted[:, None] == self.profile.classes
         if members.size:
-            surprise -= (members & whole[:, None]).astype(np.float32) @ class_surprise
-        totals = np.column_stack([whole, odd, np.minimum(novelty, 4.0), members])
-        return Measured(match, present, scores, clipped, far, np.clip(surprise, -CLIP, CLIP), totals, odd)
+            surprise -= (members & whole[:, None]).astype(np.float32) @ whitening.class_surprise
+        energy = np.minimum(np.einsum("ij,ij->i", surprise, surprise), _WILD_NOVELTY * self._odd_limit)
+        totals = np.column_stack([whole, odd, wild, energy, members])
+        np.clip(surprise, -CLIP, CLIP, out=surprise)
+        return Measured(match, present, scores, clipped, far, surprise, totals, cells, odd)
 
     def evidence(self, measured: Measured, counted: NDArray[np.bool_], keys: NDArray[np.int64]) -> Evidence:
         """The sums over the samples where `counted` is true."""
+        samples = int(counted.sum())
+        if not samples:
+            return Evidence()
         match, odd = measured.match, counted & measured.odd
-        weights = np.stack([counted, odd]).astype(np.float32)
-        every = counted.astype(np.float64)
+        weights, every = np.array([counted, odd], np.float32), counted.astype(np.float64)
         shared = np.zeros((8, len(match.known)))
-        shared[PRESENT] = every.sum() if measured.present is None else every @ measured.present
+        shared[PRESENT] = samples if measured.present is None else every @ measured.present
         shared[SCORE] = every @ measured.scores
         shared[SQUARE] = every @ measured.scores**2
         shared[CLIPPED], shared[ODD_SCORE] = weights @ measured.clipped
         shared[SURPRISE, match.joint], shared[ODD_SURPRISE, match.joint] = weights @ measured.surprise
         shared[FAR] = measured.far[odd].sum(0)
-        sums = np.zeros((8, len(self.places)))
-        sums[:, match.known] = shared
-        return Evidence(int(counted.sum()), sums, every @ measured.totals, frozenset(keys[odd][:_ODD_KEYS].tolist()))
+        sums = shared
+        if len(match.known) < len(self.places):
+            sums = np.zeros((8, len(self.places)))
+            sums[:, match.known] = shared
+        cells = np.bincount(measured.cells[counted], minlength=1 << _CELL_BITS)
+        return Evidence(samples, sums, every @ measured.totals, cells, frozenset(keys[odd][:_ODD_KEYS].tolist()))
 
-    def _whitening(self, places: Indices) -> tuple[Singles, Singles]:
-        """The whitener of some joint features, and the classes' means under it. Only the latest is kept."""
-        whitened = self._whitened
-        if whitened[0] != b"." + places.tobytes():
+    def _whitening(self, places: Indices) -> Whitening:
+        """For some of the joint features: a layout may lack the rest."""
+        whitening = self._whitenings.get(places.tobytes())
+        if whitening is None:
             profile = self.profile
-            weights = whitener(profile.covariance[np.ix_(places, places)], profile.noise[profile.joint[places]])
-            whitened = self._whitened = b"." + places.tobytes(), weights, profile.class_means[:, places] @ weights
-        return whitened[1], whitened[2]
+            noise = profile.noise[profile.joint[places]]
+            weights = whitener(profile.covariance[np.ix_(places, places)], noise)
+            spread = np.sqrt(np.maximum(1 - noise.astype(np.float32) @ weights**2, 0))
+            varied = np.argsort(-spread, kind="stable")[:_CELL_BITS]
+            whitening = Whitening(weights, profile.class_means[:, places] @ weights, spread, varied)
+            room = min(16, _WHITENER_BYTES // max(weights.nbytes, 1))
+            # Replaced whole, since the judges of several monitors may share one baseline.
+            self._whitenings = dict([*self._whitenings.items(), (places.tobytes(), whitening)][-max(room, 1) :])
+        return whitening

@@ -9,6 +9,8 @@ from sidecar.health.policy import KINDS, Policy
 from sidecar.records import Finding, Report
 
 _HISTORY = 240
+# One fault shows as any of these, and may pass from one to another as the window moves.
+_SHIFTS = {"saturated", "scale", "drift"}
 
 
 def rank(finding: Finding) -> tuple[bool, int]:
@@ -16,12 +18,19 @@ def rank(finding: Finding) -> tuple[bool, int]:
     return finding.severity != "critical", KINDS.index(finding.kind) if finding.kind in KINDS else len(KINDS)
 
 
+def _continues(finding: Finding, incident: Finding) -> bool:
+    if incident.layer is None and incident.culprit is None:
+        return False
+    if finding.severity == incident.severity == "critical" and {finding.kind, incident.kind} <= _SHIFTS:
+        return rank(finding) >= rank(incident)
+    return rank(finding) == rank(incident)
+
+
 @dataclass(slots=True)
 class Memory:
     since: dict[str, float] = field(default_factory=dict)
     """When each kind that holds began to."""
-    labels: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
-    """The layer and the culprit with which each kind and severity that holds was first the incident."""
+    incident: Finding | None = None
     critical: tuple[float, float] | None = None
     """The span of the samples behind the latest critical shift."""
     recovered: bool = True
@@ -31,18 +40,16 @@ class Memory:
         self.since = {finding.kind: self.since.get(finding.kind, finding.since or now) for finding in findings}
         return sorted((replace(finding, since=self.since[finding.kind]) for finding in findings), key=rank)
 
-    def incident(self, ranked: Sequence[Finding], policy: Policy, now: float) -> Finding | None:
-        """The first finding, under the labels that it had when it became the incident: new labels would page again."""
-        keys = [f"{finding.kind}/{finding.severity}" for finding in ranked]
-        self.labels = {key: labels for key, labels in self.labels.items() if key in keys}
-        if not ranked:
-            return None
-        first = ranked[0]
-        layer, culprit = self.labels.get(keys[0], (None, None))
-        if (layer is None and culprit is None) or policy.mutes_finding(first.kind, layer, now):
-            layer, culprit = first.layer, first.culprit
-        self.labels[keys[0]] = layer, culprit
-        return replace(first, layer=layer, culprit=culprit)
+    def choose(self, ranked: Sequence[Finding], policy: Policy, now: float) -> Finding | None:
+        """The first finding, under the labels of the incident that it continues: new labels would page again."""
+        first, held = next(iter(ranked), None), self.incident
+        if first and held and _continues(first, held) and not policy.mutes_finding(held.kind, held.layer, now):
+            if (first.kind, first.layer) == (held.kind, held.layer):
+                first = replace(first, culprit=held.culprit, since=held.since)
+            else:
+                first = replace(held, message=first.message, ratio=first.ratio)
+        self.incident = first
+        return first
 
     def note(self, report: Report, now: float, spacing_seconds: float) -> None:
         incident = report.incident
@@ -67,4 +74,5 @@ class Memory:
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
-        return cls(**json.loads(content))
+        values = json.loads(content)
+        return cls(**values | {"incident": values["incident"] and Finding(**values["incident"])})

@@ -95,10 +95,10 @@ class Judge:
         for finding in (*findings, *self._blind(state, coverage, enough, now)):
             (muted if policy.mutes_finding(finding.kind, finding.layer, now) else found).append(finding)
         found = self._memory.dated(found, now)
-        incident = self._memory.incident(found, policy, now)
+        incident = self._memory.choose(found, policy, now)
         status: Status = incident.severity if incident else "ok" if enough else "unknown"
         tables = view.tables(policy.limits.deviation)
-        distances = [each.distance for each in (*view.slow, *view.fast) if each.distance is not None]
+        distances = [*(each.slight_distance for each in view.slow), *(each.distance for each in view.fast)]
         report = Report(
             status=status,
             samples=state.gauges.samples,
@@ -111,7 +111,7 @@ class Judge:
             incident=incident,
             muted=muted,
             outputs_moved=view.fast[0].outputs_moved if view.fast else None,
-            drift_distance=distances[0] if distances else None,
+            drift_distance=max((distance for distance in distances if distance is not None), default=None),
             baseline_entropy=baseline and baseline.entropy,
             entropy_histogram=state.entropy_histogram.astype(int).tolist() if state.entropy_histogram.any() else [],
             entropy_ratio_sum=state.entropy_ratio_sum,
@@ -181,10 +181,7 @@ class Judge:
         reason = coverage.blind
         if not reason and not enough and now - state.last_traffic < patience < state.last_traffic - state.last_progress:
             reason = f"no new sample has been judged for {now - state.last_progress:.0f} s while calls keep coming"
-        if not reason:
-            return []
-        message = f"The monitor cannot judge this model: {reason.rstrip('.')}. Next: see the log and the status page"
-        return [Finding("blind", "warning", None, message)]
+        return [Finding("blind", "warning", None, messages.blind(reason))] if reason else []
 
 
 def _unjudged(view: View) -> list[str]:

@@ -32,8 +32,9 @@ class Limits:
 
     deviation: float = 3.0
     far_share: float = 0.075
-    odd_share_critical: float = 0.3
-    odd_share_warning: float = 0.15
+    odd_share: float = 0.4
+    disorder: float = 0.7
+    wild_share: float = 0.04
     drift_distance: float = 0.75
     entropy_deviation: float = 1.0
     dead_channels: float = 1

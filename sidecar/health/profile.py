@@ -12,13 +12,13 @@ from sidecar.records.observation import Floats
 Singles = NDArray[np.float32]
 
 MAX_JOINT_FEATURES = 2048
-MAX_CLASSES = 32
+MAX_GROUPS = 32
 # No one sample counts for more spreads than this, so a lone outlier cannot move a window.
 CLIP = 12.0
 _SCALE_FLOOR = 0.03
 _SHARE_FLOOR = 0.005
-_SHRINKAGE = 0.02
-_ROUNDING = 0.5
+_SHRINKAGE = 0.005
+_ROUNDING = 0.2
 _FOLDS = 4
 _CLASS_SAMPLES = 24
 
@@ -49,8 +49,12 @@ class Profile:
     class_shares: Floats
     class_means: Singles
     """[classes, joint], in standard scores."""
+    group_means: Singles
+    """[groups, joint]: clusters of samples. Traffic that leans towards any of them is still healthy."""
+    group_residuals: Singles
+    """The same, less the means of their samples' classes."""
     novelty: Floats
-    """For samples left out of the fit, the squared joint distance's mean and its 99th percentile."""
+    """For samples left out of the fit, the squared joint distance: mean, 99th percentile, mean within classes."""
 
     def standardize(self, rows: Floats, columns: np.ndarray, shortness: Floats) -> Floats:
         """[samples, columns] -> standard scores, with the effect of length taken out. Shortness is 0 where unknown."""
@@ -101,8 +105,13 @@ def fit_profile(features: Sequence[Feature], rows: Floats, shortness: Floats, pr
     noise = _SHRINKAGE + 20 / len(rows) + (_ROUNDING * floor / sigma) ** 2
     covariance = (clipped.T @ clipped / len(rows)).astype(np.float32)
     labels, sizes = np.unique(predicted[predicted >= 0], return_counts=True)
-    common = np.sort(np.argsort(-sizes, kind="stable")[: min(MAX_CLASSES, (sizes >= _CLASS_SAMPLES).sum())])
-    class_means = np.array([clipped[predicted == label].mean(0) for label in labels[common]], np.float32)
+    common = np.sort(np.argsort(-sizes, kind="stable")[: min(MAX_GROUPS, (sizes >= _CLASS_SAMPLES).sum())])
+    members = predicted[:, None] == labels[common]
+    class_means = members.T @ clipped / sizes[common, None]
+    groups = _groups(clipped)
+    typical, rare = _held_out_novelty(clipped, noise[joint])
+    weights = whitener(covariance, noise[joint])
+    between = sizes[common] / len(rows) @ ((class_means @ weights) ** 2).sum(1)
     return Profile(
         features=tuple(features),
         samples=len(rows),
@@ -117,8 +126,10 @@ def fit_profile(features: Sequence[Feature], rows: Floats, shortness: Floats, pr
         covariance=covariance,
         classes=labels[common].astype(np.int64),
         class_shares=sizes[common] / len(rows),
-        class_means=class_means.reshape(len(common), len(joint)),
-        novelty=_held_out_novelty(clipped, noise[joint]),
+        class_means=class_means.astype(np.float32),
+        group_means=(groups @ clipped).astype(np.float32),
+        group_residuals=(groups @ clipped - groups @ members @ class_means).astype(np.float32),
+        novelty=np.array([typical, rare, max(typical - between, typical / 4)]),
     )
 
 
@@ -142,7 +153,20 @@ def _floors(features: Sequence[Feature], mean: Floats, variance: Floats) -> Floa
     return np.maximum(floor, 1e-30)
 
 
-def _held_out_novelty(scores: Floats, noise: Floats) -> Floats:
+def _groups(scores: Floats) -> Floats:
+    """[groups, samples]: weights that average each k-means cluster. Tiny clusters are dropped: they describe no kind
+    of traffic, and their means would describe single samples."""
+    count = int(np.clip(len(scores) // _CLASS_SAMPLES, 1, MAX_GROUPS))
+    centres = scores[np.random.default_rng(0).choice(len(scores), count, replace=False)]
+    for _ in range(15):
+        members = ((centres**2).sum(1) - 2 * scores @ centres.T).argmin(1) == np.arange(count)[:, None]
+        sizes = members.sum(1, keepdims=True)
+        weights = members / np.maximum(sizes, 1)
+        centres = np.where(sizes > 0, weights @ scores, centres)
+    return weights[sizes[:, 0] >= max(8, len(scores) / 100)]
+
+
+def _held_out_novelty(scores: Floats, noise: Floats) -> tuple[float, float]:
     distances = []
     for fold in range(min(_FOLDS, len(scores))):
         held = np.arange(len(scores)) % _FOLDS == fold
@@ -150,4 +174,4 @@ def _held_out_novelty(scores: Floats, noise: Floats) -> Floats:
         lower = np.linalg.cholesky(rest.T @ rest / max(len(rest), 1) + np.diag(noise))
         distances.append((np.linalg.solve(lower, scores[held].T) ** 2).sum(0))
     squared = np.maximum(np.concatenate(distances), 1e-3)
-    return np.array([squared.mean(), np.quantile(squared, 0.99)])
+    return float(squared.mean()), float(np.quantile(squared, 0.99))

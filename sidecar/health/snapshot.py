@@ -13,9 +13,11 @@ from sidecar.health.channels import Still
 from sidecar.health.evidence import Evidence
 from sidecar.health.gauges import SEEN, Gauges, Registry
 from sidecar.health.packing import DAMAGE, pack, unpack
-from sidecar.records.observation import Floats, Layer
+from sidecar.records.observation import COUNT, Floats, Layer
 
 ENTROPY_BINS = 10
+NONFINITE_HOLD_SECONDS = 300.0
+_UNTIED_VALUES = 16
 
 
 class Burst(NamedTuple):
@@ -56,9 +58,14 @@ class Snapshot:
         return reduce(_merged, snapshots) if snapshots else cls()
 
     def dead_counts(self) -> Floats:
-        """[layers]; NaN where a layer was not observed, or has no channels."""
-        known = (self.gauges.table[:, SEEN] > 0) & np.array([layer.channels > 0 for layer in self.layers], bool)
-        return np.where(known, np.bincount(self.dead.rows, minlength=len(self.layers)), np.nan)
+        """[layers]; NaN where a layer has no channels, or has seen too little for them to vary."""
+        table, size = self.gauges.table, len(self.layers)
+        channels = np.array([layer.channels for layer in self.layers])
+        needed = np.array([2 if layer.tied else _UNTIED_VALUES for layer in self.layers])
+        dead = np.bincount(self.dead.rows, minlength=size)
+        one_sample = np.bincount(self.dead.rows, self.dead.runs[:, 1] < 2, size) > channels / 2
+        known = (channels > 0) & (table[:, COUNT] >= needed * channels) & (table[:, SEEN] >= 2) & ~one_sample
+        return np.where(known & (self.distinct("fast") >= 2), dead, np.nan)
 
     def distinct(self, window: str) -> int:
         return sum(evidence.samples for name, evidence in self.evidence.items() if name.endswith(window))

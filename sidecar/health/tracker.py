@@ -13,12 +13,11 @@ from sidecar.health.features import Columns
 from sidecar.health.gauges import SEEN, Gauges, Indices, Registry, blank_table, largest_values
 from sidecar.health.recorder import Firing, Reservoir
 from sidecar.health.repeats import Repeats
-from sidecar.health.snapshot import ENTROPY_BINS, Burst, Snapshot
+from sidecar.health.snapshot import ENTROPY_BINS, NONFINITE_HOLD_SECONDS, Burst, Snapshot
 from sidecar.health.windows import FAST_SAMPLES, SLOW_FACTOR, SLOW_SAMPLES, Window
 from sidecar.records import Layout, Observation
 from sidecar.records.observation import NONFINITE, Floats
 
-NONFINITE_HOLD_SECONDS = 300.0
 _PLANS = 16
 
 
@@ -29,7 +28,7 @@ class Phase:
         self.reference = reference
         self.fast: Window[Evidence] = Window(window_seconds, FAST_SAMPLES)
         self.slow: Window[Evidence] = Window(window_seconds * SLOW_FACTOR, SLOW_SAMPLES)
-        self.repeats = Repeats()
+        self.repeats = Repeats(self.fast, self.slow)
         self.reservoir = Reservoir(live)
 
 
@@ -178,7 +177,7 @@ class Tracker:
         if finite is not None:
             keys, rows, shortness, predicted = keys[finite], rows[finite], shortness[finite], predicted[finite]
         responses = np.log(np.fmax(rows[:, plan.stds], 1e-30)).sum(1)
-        fast, slow = phase.repeats.fresh(keys, responses, now, phase.fast.start(now), phase.slow.start(now))
+        fast, slow = phase.repeats.fresh(keys.tolist(), responses, now)
         odd = 0
         if phase.reference and plan.match:
             measured = phase.reference.measure(plan.match, rows, shortness, predicted)

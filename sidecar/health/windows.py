@@ -32,11 +32,11 @@ class Block(Generic[T]):
 
 
 class Window(Generic[T]):
-    """The last `seconds`, and as much of the last day as it takes to hold `samples`. Contents are never mutated."""
+    """The last `seconds`, and as much of the last day as it takes to hold `needed` samples."""
 
-    def __init__(self, seconds: float, samples: int) -> None:
+    def __init__(self, seconds: float, needed: int) -> None:
         self.seconds = seconds
-        self._samples = samples
+        self.needed = needed
         self._blocks: list[Block[T]] = []
 
     def opens_block(self, now: float) -> bool:
@@ -72,7 +72,7 @@ class Window(Generic[T]):
         held = kept = 0
         for block in reversed(self._blocks):
             age = abs(now - block.end)
-            if age >= self.seconds and (held >= self._samples or age >= DAY_SECONDS):
+            if age >= self.seconds and (held >= self.needed or age >= DAY_SECONDS):
                 break
             held += block.content.samples
             kept += 1
@@ -85,7 +85,7 @@ class Window(Generic[T]):
             if (
                 blocks
                 and now - block.end >= self.seconds
-                and blocks[-1].content.samples + block.content.samples <= self._samples / 8
+                and blocks[-1].content.samples + block.content.samples <= self.needed / 8
                 and block.end - blocks[-1].start <= DAY_SECONDS / 12
             ):
                 blocks[-1] = Block(blocks[-1].start, block.end, blocks[-1].content + block.content)
