@@ -60,6 +60,8 @@ class Job:
     monitor: bool = True
     alone: bool = False
     """Set once a batch that held it has failed."""
+    on_trial: bool = False
+    """Set while it goes to the model only to show whether requests like it can be joined."""
     outcome: Tensors | RequestError | None = None
     queued_at: float = 0.0
     future: asyncio.Future[None] = field(init=False)

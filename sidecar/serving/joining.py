@@ -24,6 +24,7 @@ from sidecar.serving.settings import Settings
 from sidecar.serving.tracing import trace_pass
 
 _LOOK_AHEAD = 256
+_EXAMINED = 8
 _MAX_KINDS = 256
 _MAX_SHAPES = 1024
 
@@ -74,8 +75,11 @@ class Joiner:
             for job in islice(waiting, _LOOK_AHEAD + self._max_rows)
             if job.monitor is first.monitor and job.form.kind == form.kind and job.form.rows and not job.alone
         ]
-        verdict = self.verdicts.get(form.kind)
-        if form.length and verdict and verdict.length_axes is not None and first.can_be_padded:
+        if (verdict := self.verdicts.get(form.kind)) is None:
+            alike = [job for job in others if job.form.row_shapes == form.row_shapes and self.may_join(job.form)]
+            first.on_trial = bool(alike or (others and form.length))
+            return [first, *alike[:_EXAMINED]]
+        if form.length and verdict.length_axes is not None and first.can_be_padded:
             others = [job for job in others if job.form.length and job.can_be_padded]
             others.sort(key=lambda job: abs(job.form.length - form.length))
         else:
@@ -95,10 +99,16 @@ class Joiner:
         return jobs
 
     def answer(self, jobs: Sequence[Job]) -> list[Tensors] | None:
-        """One answer for each job, or None if they must run one by one. The model's errors pass through."""
+        """One answer for each job, or None if they must be chosen again. The model's errors pass through."""
         runner, first = self._runner, jobs[0]
-        verdict = _ALONE if len(jobs) == 1 else self.verdicts.get(first.form.kind) or self.examine(jobs)
-        if verdict is None or verdict.refusal:
+        if first.on_trial:
+            first.on_trial = False
+            if self.examine(jobs) is None:
+                for job in jobs:
+                    job.alone = True
+            return None
+        verdict = _ALONE if len(jobs) == 1 else self.verdicts[first.form.kind]
+        if verdict.refusal:
             return None
         inputs = join(jobs, runner.loaded.pad_values, runner.pinned)
         self._description.check_indices(inputs, first.form)

@@ -2,9 +2,9 @@
 
 import json
 import logging
-import time
 import traceback
 from datetime import UTC, datetime
+from time import monotonic
 from typing import Any
 
 _LOGGER = logging.getLogger("sidecar.serving")
@@ -35,7 +35,7 @@ class RateLimit(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         # Other libraries format their own messages, so only the line of code tells their kinds apart.
         kind = (record.pathname, record.lineno, record.msg if hasattr(record, "fields") else "")
-        now = time.monotonic()
+        now = monotonic()
         start, count = self._periods.get(kind, (now, 0))
         if now - start >= self._period_seconds:
             record.suppressed = max(0, count - self._burst)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from sidecar.monitor import Monitor
 
 _MAX_FORMS = 4096
+_BROKEN = "the CUDA context is broken"
 
 
 def watch_loaded(loaded: LoadedModel, call: nn.Module, **options: Any) -> "Monitor":
@@ -53,7 +55,8 @@ class ServedModel:
         self._runner = make_runner(loaded, call, self.monitor.paused)
         self._joiner = Joiner(self._runner, self.description, settings)
         self._forms: dict[Any, Form] = {}
-        self._broken = False
+        self._wreckage: list[BaseException] = []
+        """Errors from a broken context. They keep their passes' tensors alive: freeing one would abort the process."""
         self.fault: str | None = None
         """Why the process should be restarted."""
         try:
@@ -138,13 +141,15 @@ class ServedModel:
     def _run(self, jobs: list[Job]) -> None:
         """On one of the model's threads. After a failure the jobs run alone, so that only the guilty one fails."""
         try:
+            if self._wreckage:
+                raise Unavailable(_BROKEN)
             answers = self._joiner.answer(jobs)
         except BaseException as error:  # A model that calls sys.exit() must not end the thread.
             answers = None
-            self._note_failure(jobs, error)
-        if answers is None:
             for job in jobs:
                 job.alone = True
+            self._note_failure(jobs, error)
+        if answers is None:
             return
         for job, answer in zip(jobs, answers, strict=True):
             if not job.form.answered:
@@ -154,21 +159,24 @@ class ServedModel:
 
     def _note_failure(self, jobs: list[Job], error: BaseException) -> None:
         if not isinstance(error, RequestError) and not self._runner.recover():
-            self._broken = True
-            log("the CUDA context is broken", logging.CRITICAL, error)
+            self._wreckage.append(error)
+            log(_BROKEN, logging.CRITICAL, error)
             for job in jobs:
-                job.outcome = Unavailable("the CUDA context is broken; the server must be restarted")
-        elif len(jobs) == 1:
+                job.outcome = Unavailable(_BROKEN)
+            return
+        if len(jobs) == 1:
             failure = jobs[0].outcome = self.description.blame(jobs[0], error)
-            if not isinstance(failure, InvalidRequest):
+            if not isinstance(failure, InvalidRequest | Unavailable):
                 shapes = {name: jobs[0].input(name).shape for name in jobs[0].form.sources}
                 log("the model failed", logging.ERROR, error, code=failure.code, shapes=shapes)
+        # Frees the failed pass's activations now, before the next pass needs their memory.
+        traceback.clear_frames(error.__traceback__)
 
     def check(self) -> None:
         """Updates `fault`, and frees the callers who would otherwise wait for ever. Call it often, on the loop."""
         fault = None
-        if self._broken:
-            fault = "the CUDA context is broken"
+        if self._wreckage:
+            fault = _BROKEN
         elif self._batcher.longest_pass_seconds > self._settings.forward_timeout:
             fault = f"a forward pass has run for over {self._settings.forward_timeout:g} s"
         if fault != self.fault:
@@ -178,9 +186,9 @@ class ServedModel:
             self._batcher.fail_all(Unavailable(fault))
 
     def close(self) -> bool:
-        """Whether the model's threads have ended."""
+        """False if a pass is still running or the device is broken, so that the process cannot end cleanly."""
         self._encoders.shutdown(wait=False, cancel_futures=True)
-        ended = self._batcher.close(timeout_seconds=1.0)
+        ended = self._batcher.close(timeout_seconds=1.0) and not self._wreckage
         if ended:
             self.monitor.close()
         return ended

@@ -53,7 +53,7 @@ def run(load: Loader, settings: Settings, compile: bool, watching: dict[str, Any
     finally:
         ended = server.stop()
     if not ended:
-        # Shutting the interpreter down around a thread that is inside torch would abort.
+        # Shutting the interpreter down around a thread that is inside torch, or a broken device, would abort.
         sys.stderr.flush()
         os._exit(0)
 

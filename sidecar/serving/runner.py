@@ -102,7 +102,11 @@ class CudaRunner(Runner):
                     # Or the next upload could be given this memory while the model still reads it.
                     tensor.record_stream(self._compute)
                 # Queued before the other lane's pass, which may overwrite an output that the model keeps.
-                outputs = {name: _download(value) for name, value in self._run(self._call, placed, watched).items()}
+                outputs = self._run(self._call, placed, watched)
+                for name, value in outputs.items():
+                    if isinstance(value, Tensor):
+                        pinned = torch.empty(value.shape, dtype=value.dtype, pin_memory=True)
+                        outputs[name] = pinned.copy_(value, non_blocking=True)
                 done = torch.cuda.Event(blocking=True)
                 done.record(self._compute)
             done.synchronize()
@@ -119,12 +123,6 @@ class CudaRunner(Runner):
         except RuntimeError:
             return False
         return True
-
-
-def _download(value: Tensor | list[bytes]) -> Tensor | list[bytes]:
-    if not isinstance(value, Tensor):
-        return value
-    return torch.empty(value.shape, dtype=value.dtype, pin_memory=True).copy_(value, non_blocking=True)
 
 
 def make_runner(loaded: LoadedModel, call: nn.Module, paused: Pause) -> Runner:

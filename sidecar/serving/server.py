@@ -67,7 +67,7 @@ class Server:
         self.service.monitor = self._upstream
 
     def stop(self) -> bool:
-        """Turn not-ready, finish what was accepted, and close. False if a forward pass had to be left running."""
+        """Turn not-ready, finish what was accepted, and close. False if the process cannot end cleanly."""
         if self._stopped:
             return True
         self._stopped = True
