@@ -28,7 +28,7 @@ lint: .venv/.installed-dev ## Check formatting, style and types
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 
-tools: ## Unpack Prometheus, Alertmanager and Fashion-MNIST into .tools/, if they are missing
+tools: ## Unpack Prometheus, Alertmanager, grpcurl and Fashion-MNIST into .tools/, if they are missing
 	@scripts/provide-tools.sh
 
 $(BIN)/python:

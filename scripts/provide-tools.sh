@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Unpacks the Debian packages that the tests need, and that are not installed, into .tools/.
+# Unpacks the Debian packages that the tests need, and that are not installed, into .tools/; and grpcurl, from conda-forge.
 # Nothing is installed and no service starts, so it needs no root.
 set -euo pipefail
 tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
 root="$tools/debian"
-PATH="$tools/bin:$PATH"
+PATH="$tools/bin:$tools/grpcurl/bin:$PATH"
 
 has() { command -v "$1" > /dev/null; }
 has_data() { [ -e "/usr/share/$1" ] || [ -e "$root/usr/share/$1" ]; }
@@ -56,6 +56,11 @@ and set FASHION_MNIST to a folder with the four files from https://github.com/za
 EOF
     fi
 fi
+
+# Debian has no grpcurl.
+has grpcurl ||
+    { has micromamba && micromamba create --yes --quiet --prefix "$tools/grpcurl" --channel conda-forge grpcurl; } ||
+    echo "grpcurl is not on the PATH, so its test is skipped. Get it from https://github.com/fullstorydev/grpcurl" >&2
 
 has chromium || has chromium-browser || has google-chrome ||
     echo "Chromium is not on the PATH, so the browser tests are skipped. On Debian: sudo apt-get install chromium" >&2
