@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from sidecar import __version__
-from sidecar.cli import baseline, check, demo, export, serve
+from sidecar.cli import baseline, check, demo, diagnose, export, serve
 from sidecar.errors import SidecarError
 
 app = typer.Typer(
@@ -18,7 +18,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (demo.demo, baseline.baseline, serve.serve, check.check, export.export):
+for command in (
+    demo.demo,
+    baseline.baseline,
+    serve.serve,
+    check.check,
+    diagnose.diagnose,
+    diagnose.calibrate,
+    export.export,
+):
     app.command()(command)
 
 

@@ -86,7 +86,7 @@ def print_layers(report: Report, all_layers: bool = False) -> None:
     if not rows:
         return
     marks = {report.culprit: "bold"} | {finding.layer: STYLES[finding.severity] for finding in report.findings[::-1]}
-    shown = range(len(rows)) if all_layers else _telling_rows(rows, [row.name in marks for row in rows])
+    shown = range(len(rows)) if all_layers else telling_rows(rows, [row.name in marks for row in rows])
     out, compared = console(), any(row.baseline for row in rows)
     # A terminal of 80 columns has no room for the range.
     ranges = ("min", "max") if out.width >= 120 else ()
@@ -113,7 +113,7 @@ def print_layers(report: Report, all_layers: bool = False) -> None:
     out.print()
 
 
-def _telling_rows(rows: Sequence[LayerReport], marked: Sequence[bool]) -> Sequence[int]:
+def telling_rows(rows: Sequence[LayerReport], marked: Sequence[bool]) -> Sequence[int]:
     """Those that a finding names, with their neighbours, and an even spread over depth."""
     if len(rows) <= _MOST_ROWS:
         return range(len(rows))
@@ -127,3 +127,6 @@ def _cell(row: LayerReport, stat: str, form: str, compared: bool = False) -> Tex
     if value is None:
         return Text("-" if stat != "saturation" else "")
     return Text.assemble(format(value, form), (f" ({before:{form}})", "dim") if compared and before is not None else "")
+
+
+_telling_rows = telling_rows
