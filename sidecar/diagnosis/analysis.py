@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import fields
-from itertools import chain
+from dataclasses import fields, replace
+from itertools import chain, product
 from typing import Any
 
 from torch import nn
@@ -19,7 +19,7 @@ from sidecar.diagnosis.moments import ratio
 from sidecar.diagnosis.ranking import ranked
 from sidecar.diagnosis.records import Diagnosis, LayerDiagnosis, NotApplicable, Skipped
 from sidecar.diagnosis.sample import Sample, count
-from sidecar.diagnosis.subject import Subject, isolated
+from sidecar.diagnosis.subject import Subject, copied, isolated
 from sidecar.diagnosis.survey import survey
 from sidecar.errors import DataError
 from sidecar.health import Judge
@@ -68,7 +68,9 @@ def diagnose(
 
 
 def _depends_on_mode(module: nn.Module) -> bool:
-    return getattr(module, "running_mean", None) is not None or ("Dropout" in type(module).__name__ and module.p != 0)
+    if isinstance(module, nn.modules.batchnorm._NormBase):
+        return module.track_running_stats
+    return isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
 
 
 def examine(subject: Subject, batches: Iterable[Batch], progress: Progress, rows: int | None = None) -> Diagnosis:
@@ -102,7 +104,7 @@ class _Examination:
         model, result = self.subject.model, self.result
         probe, judge, now = Probe(model, self.subject.selection), Judge(result.model, live=False), time.time()
         with self.progress("Layer statistics", rows) as advance:
-            for batch in batches:
+            for batch in map(copied, batches):
                 self.sample.add(batch)
                 with batch.blamed():
                     observation = probe.observe(batch.args, batch.kwargs)[1]
@@ -118,7 +120,7 @@ class _Examination:
         ]
         result.notes += report.coverage.notes
         # Saturation is judged again below, with its cause.
-        self.findings += [finding for finding in report.findings if finding.kind != "saturated"]
+        self.findings += [replace(finding, since=None) for finding in report.findings if finding.kind != "saturated"]
 
     def follow(self) -> None:
         """Everything that follows from the graph and the variance along it."""
@@ -206,7 +208,7 @@ class _Examination:
         self.findings += chains.gradient_findings(self.links, lambda node: energies.get(node.name, math.nan))
 
     def differentiate(self) -> None:
-        batches = self.rows("jacobian", "Jacobian", self.budget.rows(2e9, 1, 8))
+        batches = self.rows("jacobian", "Jacobian", self.budget.rows(2e9, 1, 32))
         jacobian = gradients.estimate_jacobian(self.subject, self.graph, batches, self.budget.rows(2e10, 10, 64))
         self.result.jacobian = jacobian
         self.findings += gradients.jacobian_findings(jacobian, Entry.of(self.graph).nodes[0].output.std)
@@ -217,6 +219,9 @@ class _Examination:
             self.skip(
                 "compiled code", "the eager model inside was diagnosed, so a fault of the compiler would not show"
             )
+        for layer, spec in product(result.layers, fields(LayerDiagnosis)):
+            if isinstance(value := getattr(layer, spec.name), float) and math.isnan(value):
+                setattr(layer, spec.name, None)
         result.findings = ranked(self.findings, self.graph)
         result.culprit = next((finding.culprit for finding in result.findings[:1]), None)
         if not any(layer.std is not None for layer in result.layers):

@@ -60,8 +60,7 @@ class Fit:
             return False
         # A wrong running variance leaves the means where they were. Where those are near zero, only the weights tell.
         moved = ((self.means - self.running_means) / self.stds).abs().quantile(0.75).item()
-        size = source.matrices[-1].std / source.matrices[-1].kaiming_std(source.scheme)
-        return moved > 1.5 * left + 0.02 or (size > 2.5 if factor > 1 else size < 0.25)
+        return moved > 1.5 * left + 0.02 or (source.weight_size > 2.5 if factor > 1 else source.weight_size < 0.25)
 
 
 def fit(node: Node, moments: Moments | None = None) -> Fit | None:

@@ -142,7 +142,7 @@ def _assess(
     subject: Subject, batches: list[Batch], baseline: Baseline | None, progress: Progress
 ) -> tuple[Outcome, Tensor, Tensor | None]:
     """The outcome, the predictions, and their labels if the data has one class for each."""
-    diagnosis = examine(subject, map(copied, batches), progress, count(batches))
+    diagnosis = examine(subject, batches, progress, count(batches))
     predicted, labels = [torch.empty(0, dtype=torch.long)], []
     for batch in map(copied, batches):
         reader = subject.reader(batch)

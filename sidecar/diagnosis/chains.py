@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 
 from sidecar.diagnosis.graph import Graph, Node
 from sidecar.diagnosis.moments import fold, ratio, times
@@ -64,7 +65,7 @@ def link_up(graph: Graph) -> dict[Node, Link]:
     for node in graph.having("weighted"):
         feeders = [links.get(source) for source in node.upstream("activation", "other")]
         previous = min(feeders, key=lambda link: (link.depth, -link.node.index) if link else (0, 0), default=None)
-        surplus = (node.matrices[-1].std / node.matrices[-1].kaiming_std(node.scheme)) ** 2
+        surplus = node.weight_size**2
         if previous:
             surplus *= max(1.0, previous.surplus)
             links[node] = Link(node, previous, previous.depth + 1, previous.start, previous.first, surplus)
@@ -123,9 +124,10 @@ def _log(value: float) -> float:
 
 
 def _origin(path: list[Link], sign: int) -> tuple[Link, bool]:
-    steps = [sign * _log(link.step) for link in path]
+    # Gain that a layer has learnt with weights of an ordinary size is not held against it.
+    steps = [_log(min(link.step, 2 * link.node.weight_size**2)) if sign > 0 else -_log(link.step) for link in path]
     # The run began after the variance was last at its furthest the other way.
-    levels = [0.0, *(sign * _log(link.gain) for link in path[:-1])]
+    levels = list(accumulate(steps[:-1], initial=0.0))
     begin = min(range(len(path)), key=lambda index: (levels[index], -index))
     largest = max(range(begin, len(path)), key=steps.__getitem__)
     others = [step for index, step in enumerate(steps) if index >= begin and index != largest]

@@ -62,6 +62,11 @@ class Node:
         return Scheme.after(following.kind, following.slope) if following else Scheme()
 
     @property
+    def weight_size(self) -> float:
+        """The weights' std over the one that would keep the variance, through the activation that follows."""
+        return self.matrices[-1].std / self.matrices[-1].kaiming_std(self.scheme)
+
+    @property
     def driver(self) -> "Node":
         """The nearest layer at or before this one that has a scale of its own."""
         if self.role not in ("activation", "other"):

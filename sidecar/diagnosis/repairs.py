@@ -15,7 +15,7 @@ from sidecar.diagnosis.weights import scale, tensor_of
 from sidecar.loading import Batch
 from sidecar.probe import Site
 
-_WARM_UP_ROWS = 32
+_WARM_UP_ROWS, _MANY_ROWS = 32, 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,16 +38,16 @@ class Workshop:
     @property
     def stale_limit(self) -> float:
         """A few rows of one kind differ from any running statistics, so they need more of a mismatch."""
-        return 0.15 if count(self.batches) >= 512 else batchnorm.LIMIT
+        return 0.15 if count(self.batches) >= _MANY_ROWS else batchnorm.LIMIT
 
     def rescale(self, node: Node, factor: float, reason: str, bias_factor: float | None = None) -> None:
         """By default the bias is scaled only if it would otherwise outweigh the rest of the output."""
         if (owner := node.scaled_by) is None or not 0 < factor < math.inf:
             return
-        if bias_factor is None:
-            bias = tensor_of(owner, "bias")
-            outweighs = bias is not None and factor < 1 and rms(bias) > factor * node.output.std
-            bias_factor = factor if outweighs else 1.0
+        if (bias := tensor_of(owner, "bias")) is None or not bias.any():
+            bias_factor = 1.0
+        elif bias_factor is None:
+            bias_factor = factor if factor < 1 and rms(bias) > factor * node.output.std else 1.0
         scale(owner, "weight", factor)
         scale(owner, "bias", bias_factor)
         self.changes.append(Change(node.name, "rescaled", reason, factor, bias_factor))
@@ -80,15 +80,17 @@ class Workshop:
         self.subject.run(batch, correct)
 
     def reestimate(self, graph: Graph, first: Node) -> None:
-        """Replace the running statistics of this BatchNorm, and of the later ones that are stale once it is right."""
-        fits = {fit.node.name: fit for fit in batchnorm.fits(graph) if fit.node.index >= first.index}
+        """Replace the running statistics of this BatchNorm, and of any other that is stale once it is right."""
+        fits = {fit.node.name: fit for fit in batchnorm.fits(graph)}
+        # Statistics go stale together, so one stale layer lowers the bar for the rest, if there are rows enough.
+        limit = self.stale_limit / 5 if count(self.batches) >= _MANY_ROWS else self.stale_limit
         saved = {name: [values.clone() for values in _running(fit.node)] for name, fit in fits.items()}
         stale = []
         for name, moments in self._stream([fit.node for fit in fits.values()], warm_up=0).items():
             node = fits[name].node
             estimated = [values.clone() for values in _running(node)]
             _set_running(node, *saved[name])
-            if (fit := batchnorm.fit(node, moments)) and (node is first or not fit.mismatch() <= self.stale_limit):
+            if (fit := batchnorm.fit(node, moments)) and (node is first or not fit.mismatch() <= limit):
                 _set_running(node, *estimated)
                 stale.append(node)
                 reason = f"its running statistics were {fit.mismatch():.2g} stds from the data"

@@ -85,7 +85,7 @@ def residual_findings(blocks: list[Block], limit: float = GROWTH_LIMIT) -> list[
     if (stream := overgrown(blocks, limit)) and swamping not in stream:
         top = max(stream, key=lambda block: block.excess)
         # Past this ratio a branch is no longer a small correction.
-        origin = next((block for block in stream if block.excess > 2 and block.branch_ratio > 0.25), stream[0])
+        origin = next((block for block in stream if block.excess > 1.25 and block.branch_ratio > 0.25), stream[0])
         name = origin.node.name
         message = (
             f"The {top.style} residual stream's variance grows {times(top.growth)} over {stream.index(top) + 1} "

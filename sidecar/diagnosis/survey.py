@@ -108,7 +108,8 @@ class _Follower(TorchFunctionMode):
             if node.role == "activation":
                 node.slope, self._slope = _slope(module, self._slope), 0.0
             if self._multihead is not None:
-                self._attend(site.name, [node], self._multihead, None)
+                queries = output.transpose(0, 1) if site.traits.time_major else output
+                self._attend(site.name, [node], self._multihead, queries)
                 self._multihead = None
             self._origins[output] = _Origin((node,))
 
@@ -135,12 +136,12 @@ class _Follower(TorchFunctionMode):
                 sources = list(origins[0].nodes)
                 self._attend(enclosing(sources), sources, given_scores(args[0]), args[0])
 
-    def _attend(self, name: str, sources: list[Node], scores: Scores, queries: Tensor | None) -> None:
+    def _attend(self, name: str, sources: list[Node], scores: Scores, queries: Tensor) -> None:
         name = name or (sources[0].name if sources else "attention")
         self._attention_calls[name] += 1
         if (calls := self._attention_calls[name]) > 1:
             name = f"{name}#{calls}"
-        real = None if queries is None or queries.ndim < 3 else self._reader.kept(queries.movedim(-2, 1))
+        real = None if queries.ndim < 3 else self._reader.kept(queries.movedim(-2, 1))
         self._attention.setdefault(name, Heads(name, sources)).add(scores, real)
 
     def _residual(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node | None:
