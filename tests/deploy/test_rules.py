@@ -5,6 +5,7 @@ import subprocess
 import pytest
 import yaml
 
+from sidecar.health import policy
 from tests.programs import ROOT, RULES, find
 
 KINDS = {
@@ -62,6 +63,11 @@ def test_each_kind_is_silent_pending_firing_and_then_resolved(kind, alert, tmp_p
 
 def test_no_alert_is_without_a_test():
     assert ALERTS.keys() == {*KINDS.values(), "SidecarDown", "SidecarErrorRateHigh"}
+
+
+def test_the_rules_know_every_kind_in_the_order_that_the_sidecar_ranks_them():
+    ranked = sorted(re.findall(r'(\d) \* sidecar_incident{kind="(\w+)"}', RULES.read_text()), reverse=True)
+    assert tuple(KINDS) == policy.KINDS == (*(kind for _, kind in ranked), "blind")
 
 
 @pytest.mark.parametrize("alert", ALERTS)
