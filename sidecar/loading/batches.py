@@ -103,10 +103,10 @@ class Binder:
     def _place(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             value = to_tensor(value)
-        if not isinstance(value, Tensor | PackedSequence):
+        tensor = value.data if _is_packed(value) else value
+        if not isinstance(tensor, Tensor):
             return value
-        floating = (value if isinstance(value, Tensor) else value.data).is_floating_point()
-        return value.to(device=self.device, dtype=self.dtype if floating else None)
+        return value.to(device=self.device, dtype=self.dtype if tensor.is_floating_point() else None)
 
 
 def _is_packed(value: Any) -> bool:

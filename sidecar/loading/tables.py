@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -142,6 +143,8 @@ class Table:
     def _find_decimal_mark(self) -> str:
         doubtful = None
         for number, cells in self._body():
+            if not re.search("[.,]", "".join(cells)):
+                continue
             for cell in (cells[index] for index in self._taken):
                 marks = [char for char in cell if char in ".,"] if _NUMBER_LIKE.fullmatch(cell) else []
                 if marks and _AMBIGUOUS.fullmatch(cell):
@@ -157,17 +160,18 @@ class Table:
     def _values(self, group: list[Row], indices: list[int]) -> Any:
         if self._is_text:
             return [cells[indices[0]] for _, cells in group]
-        values = np.array([[self._number(row, index) for index in indices] for row in group])
+        values = np.array([self._numbers(row, indices) for row in group])
         return typed(values[:, 0] if len(self._columns) > 1 else values, self._model)
+
+    def _numbers(self, row: Row, indices: list[int]) -> list[float]:
+        if self._mark == ".":
+            with suppress(ValueError):
+                return [float(row[1][index]) for index in indices]
+        return [self._number(row, index) for index in indices]
 
     def _number(self, row: Row, index: int) -> float:
         number, cells = row
         cell = cells[index].replace("\u2212", "-")
-        if self._mark == ".":
-            try:
-                return float(cell)
-            except ValueError:
-                pass
         if _GROUPED[self._mark].fullmatch(cell):
             cell = re.sub(rf"[^-\d{self._mark}]", "", cell)
         try:
