@@ -56,16 +56,24 @@ class Run:
         self.summary["false warnings, one class aside"] = f"{totals['warnings'] / totals['mixed']:.3%}"
 
     def calibrate_peers(self) -> None:
-        """Each peer's limit gives it the sidecar's rate of false alarms on the same wobbling and bursting windows."""
+        """Each peer's limit gives it the sidecar's rate of false alarms under a wobbling class mix.
+
+        That favours the peers: a limit that also kept them quiet under bursts would leave them little power.
+        """
         bench = self.bench
         self.peers = {on: KolmogorovSmirnov(bench, on) for on in ("softmax", "inputs")}
         self.limits: dict[int, list[float]] = {}
         for samples in LADDER:
             count = max(20, round(self.effort * (2000 if samples <= 100 else 300)))
-            windows = [[bench.part("healthy", samples, ("wobble", "bursts")[at % 2])] for at in range(count)]
+            windows = [[bench.part("healthy", samples, "wobble")] for _ in range(count)]
             rate = np.mean([self._alarms(parts) for parts in windows]) if samples == 100 else 0
             scores = [[peer.statistic(parts) for peer in self.peers.values()] for parts in windows]
             self.limits[samples] = np.quantile(scores, 1 - max(rate, LEAST_FALSE_ALARMS), axis=0).tolist()
+
+        bursts = [[bench.part("healthy", 100, "bursts")] for _ in range(5 * self.trials)]
+        for (on, peer), limit in zip(self.peers.items(), self.limits[100], strict=True):
+            rate = np.mean([peer.statistic(parts) > limit for parts in bursts])
+            self.summary[f"false alarms under bursts: KS on {on}"] = f"{rate:.0%}"
 
     def _alarms(self, parts: list[Part]) -> bool:
         return bool(self.bench.judge(self._window(parts)).findings)
@@ -129,7 +137,7 @@ class Run:
             culprits += [(found, right)] * bool(culprit)
             gains += [peer >= 10 * ours] * bool(min(ours, peer) < np.inf)
             blamed = f"{right:.0%}" if culprit else ""
-            rows.append((fault, f"{cost:.0f}", f"{pages:.0%}", f"{found:.0%}", blamed, _count(ours), _count(peer)))
+            rows.append((fault, round(cost), f"{pages:.0%}", f"{found:.0%}", blamed, _count(ours), _count(peer)))
         header = ("fault", "points lost", "pages", "any finding", "culprit", "samples needed", "best peer needs")
         table(f"{name}: model faults", header, rows)
         found, right = np.sum(culprits, 0)
@@ -155,7 +163,7 @@ class Run:
             harmful += [(fault, pages)] * (cost > HARMFUL_POINTS)
             culprits.append((found, right))
             rates = (f"{rate:.0%}" for rate in (pages, found, right))
-            rows.append((fault, f"{share:.0%}", f"{cost:.0f}", *rates, *(f"{power:.2f}" for power in powers[-1])))
+            rows.append((fault, f"{share:.0%}", round(cost), *rates, *(f"{power:.2f}" for power in powers[-1])))
         header = (
             "fault",
             "samples",

@@ -89,6 +89,8 @@ class Subject:
         rows = self.input_faults.get(name, lambda x: x)(data[chosen])
         dtype = torch.bfloat16 if name == "bfloat16" else torch.float32
         model = copy.deepcopy(self.model).to(dtype)
+        if name == "bfloat16":
+            _multiply_in_float32(model)
         if name in self.model_faults():
             with torch.no_grad():
                 self.model_faults()[name][1](model)
@@ -165,6 +167,16 @@ def _pairs(baseline_rows: int) -> tuple[Tensor, np.ndarray]:
     queries = np.where(rows < baseline_rows, rows // 4, baseline_rows + (rows - baseline_rows) // 100)
     asked = [" ".join(texts[-1 - query].split()[: 4 + query % 7]) for query in queries]
     return _tokens(asked, texts[: len(rows)]), queries
+
+
+def _multiply_in_float32(model: nn.Module) -> None:
+    """Weights and activations stay rounded to bfloat16, and sums are float32, as on hardware that has bfloat16.
+    A CPU without it would take many minutes."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            module.float()
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+            module.register_forward_hook(lambda _, inputs, output: output.bfloat16())
 
 
 def _scale(layer: str, factor: float, model: nn.Module) -> None:

@@ -71,7 +71,7 @@ class Bench:
     def benign(self) -> dict[str, Callable[[int], list[Observation]]]:
         """By name: a function from a number of distinct samples to a window."""
         if self.subject.name == "reranker":
-            return {"two reranker queries": self._two_queries}
+            return {"2 to 20 queries of 100 candidates": self._queries}
         kinds = {kind: ("healthy", kind) for kind in ("wobble", "bursts", "one class")}
         kinds |= {name: (name, "wobble") for name in ("batch size 1", "bfloat16")}
         windows = {
@@ -124,8 +124,8 @@ class Bench:
         short = np.flatnonzero(pool.arrays["lengths"] <= np.quantile(pool.arrays["lengths"], 0.2))
         return observations([(pool, np.resize(self.random.permutation(short), samples))])
 
-    def _two_queries(self, samples: int) -> list[Observation]:
-        queries = self.random.choice(np.flatnonzero(self.shares), 2, replace=False)
+    def _queries(self, samples: int) -> list[Observation]:
+        queries = self.random.choice(np.flatnonzero(self.shares), max(2, samples // 100), replace=False)
         return observations([(self.pool("healthy"), draw(self.random, self.pool("healthy"), queries.repeat(100)))])
 
 

@@ -37,6 +37,8 @@ _CHANCE_LIKENESS = 0.02
 _NARROW_LIKENESS = 0.06
 _SIGNIFICANT = 5.0
 _SHARP = 1.75
+# No group that makes up a tenth of the baseline can have its mean more than three spreads out.
+_UNEXPLAINED = 3.0
 
 
 class Drift(NamedTuple):
@@ -84,7 +86,9 @@ class Comparison:
     @cached_property
     def _surprise(self) -> Floats:
         """[joint features]"""
-        return self.evidence.sums[SURPRISE, self.profile.joint] / max(self._joint_samples, 1)
+        sums, odd = self.evidence.sums, self.evidence.totals[ODD_SAMPLES]
+        repeated = 1 - self._odd_samples / odd if odd else 0.0
+        return (sums[SURPRISE] - repeated * sums[ODD_SURPRISE])[self.profile.joint] / max(self._joint_samples, 1)
 
     @cached_property
     def distance(self) -> float | None:
@@ -98,7 +102,7 @@ class Comparison:
         """The same for a window so long that bursts average out, where a lasting lean towards a group is drift."""
         if self.distance is None or self.samples < SLOW_SAMPLES:
             return None
-        groups = self.reference.group_surprise / 2
+        groups = self.reference.group_surprise / 3
         return self._beyond(self._surprise, groups, self.profile.novelty[0], self._joint_samples)
 
     def _beyond(self, mean: Floats, groups: np.ndarray, variance: float, samples: float) -> float:
@@ -121,13 +125,12 @@ class Comparison:
 
     def gross(self, limits: Limits) -> Floats:
         """[features]: the measure over its limit, for the two ways in which one feature can be critical."""
-        if self._odd_samples < PAGE_SAMPLES:
-            return np.zeros(len(self.present))
         far = self.evidence.sums[FAR]
         ratio = np.minimum(far / self._counts / limits.far_share, np.abs(self.odd_shift) / limits.deviation)
-        ratio[far < PAGE_SAMPLES] = 0.0
+        ratio[np.minimum(far, self._odd_samples) < PAGE_SAMPLES] = 0.0
         # Narrow traffic can shift a mean by any amount while each sample is ordinary.
-        if self.odd_share >= limits.odd_share and self._likeness < _NARROW_LIKENESS:
+        unexplained = min(self.distance or 0.0, self._sharpness(self._surprise).max(initial=0)) > _UNEXPLAINED
+        if (unexplained or self.odd_share >= limits.odd_share) and self._likeness < _NARROW_LIKENESS:
             ratio = np.maximum(ratio, np.where(self.present >= MEAN_SAMPLES, np.abs(self.shift) / limits.deviation, 0))
         return ratio
 
@@ -156,8 +159,10 @@ class Comparison:
         chance = np.sqrt(1 / self.samples + 1 / self.profile.samples)
         shares = self.evidence.totals[CLASSES:] / self.samples
         mix = np.abs(shares - self.profile.class_shares).sum() / 2
-        moved = np.abs(self.shift[answers]).max() > max(0.3, 3.5 * chance)
-        return bool(moved or mix > 0.1 + chance * np.sqrt(len(shares)) / 2)
+        moved = np.abs(self.shift[answers]).max() > max(0.3, 4 * chance)
+        if moved or mix > 0.1 + chance * np.sqrt(len(shares)) / 2:
+            return True
+        return False if self.samples >= MEAN_SAMPLES else None
 
     @cached_property
     def outputs_constant(self) -> bool:
@@ -180,8 +185,7 @@ class Comparison:
         variance = 1 / samples + 1 / self.profile.samples + self._likeness
         usual = (reference.group_surprise * np.sign(surprise)).max(0, initial=0)
         found = (size >= size.max() / 3) & (size > usual + _SIGNIFICANT * reference.surprise_spread * np.sqrt(variance))
-        if not found.any():
-            found = size >= size.max() / 2
+        found |= size >= 0.6 * size.max()
         # Bad weights move a few features far. Bad inputs move many a little, so the inputs are also judged together.
         own = shift[joint[:inputs]] @ reference.input_weights
         if self._sharpness(surprise).max() >= _SHARP or size.max() > np.linalg.norm(size) / 2:

@@ -140,9 +140,12 @@ class Reference:
         members = predicted[:, None] == self.profile.classes
         if members.size:
             surprise -= (members & whole[:, None]).astype(np.float32) @ whitening.class_surprise
-        energy = np.minimum(np.einsum("ij,ij->i", surprise, surprise), _WILD_NOVELTY * self._odd_limit)
-        totals = np.column_stack([whole, odd, wild, energy, members])
         np.clip(surprise, -CLIP, CLIP, out=surprise)
+        # Wild samples are drawn in to one length, so that a few cannot carry the window's mean away.
+        energy, most = np.einsum("ij,ij->i", surprise, surprise), _WILD_NOVELTY * self._odd_limit
+        if wild.any():
+            surprise *= np.sqrt(most / np.maximum(energy, most))[:, None]
+        totals = np.column_stack([whole, odd, wild, np.minimum(energy, most), members])
         return Measured(match, present, scores, clipped, far, surprise, totals, cells, odd)
 
     def evidence(self, measured: Measured, counted: NDArray[np.bool_], keys: NDArray[np.int64]) -> Evidence:

@@ -50,13 +50,11 @@ class Gauges:
     table: Floats = field(default_factory=lambda: np.empty((0, len(_EMPTY_ROW))))
     """[layers, 9]"""
     samples: int = 0
-    odd_samples: int = 0
-    """Those unlike the baseline's."""
     entropy_sum: float = 0.0
     entropy_samples: int = 0
 
     @classmethod
-    def of(cls, observation: Observation, largest: Floats, odd_samples: int = 0) -> Self:
+    def of(cls, observation: Observation, largest: Floats) -> Self:
         starts = observation.layout.offsets[:-1]
         table = np.empty((len(starts), len(_EMPTY_ROW)))
         if len(starts):
@@ -66,7 +64,7 @@ class Gauges:
             table[:, PEAK] = np.maximum(np.maximum(-table[:, MIN], table[:, MAX]), 0) / largest
             table[:, SEEN] = np.where(table[:, COUNT] > 0, observation.samples, 0)
         entropy = np.empty(0) if observation.entropy is None else observation.entropy[np.isfinite(observation.entropy)]
-        return cls(table, observation.samples, odd_samples, float(entropy.sum()), len(entropy))
+        return cls(table, observation.samples, float(entropy.sum()), len(entropy))
 
     def placed(self, rows: Indices, layers: int) -> Self:
         """The same statistics in the given rows of a table for `layers` layers. Row -1 is left out."""
@@ -85,7 +83,6 @@ class Gauges:
         return type(self)(
             table,
             self.samples + other.samples,
-            self.odd_samples + other.odd_samples,
             self.entropy_sum + other.entropy_sum,
             self.entropy_samples + other.entropy_samples,
         )

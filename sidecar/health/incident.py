@@ -18,6 +18,10 @@ def rank(finding: Finding) -> tuple[bool, int]:
     return finding.severity != "critical", KINDS.index(finding.kind) if finding.kind in KINDS else len(KINDS)
 
 
+def _critical_shift(findings: Sequence[Finding]) -> bool:
+    return any(finding.severity == "critical" and finding.kind in _SHIFTS for finding in findings)
+
+
 def _continues(finding: Finding, incident: Finding) -> bool:
     if incident.layer is None and incident.culprit is None:
         return False
@@ -35,6 +39,20 @@ class Memory:
     """The span of the samples behind the latest critical shift."""
     recovered: bool = True
     history: list[dict[str, Any]] = field(default_factory=list)
+
+    def follow(self, found: Sequence[Finding], muted: Sequence[Finding], starts: dict[str, float], now: float) -> bool:
+        """Keep `critical` and `recovered` up to date, and say whether they changed."""
+        if _critical_shift(found):
+            self.critical = self.critical[0] if self.critical and not self.recovered else starts["fast"], now
+            self.recovered = False
+            return True
+        if self.recovered:
+            return False
+        self.recovered = True
+        # A shift that was muted has not ended: it is the new normal, and its samples stay.
+        if _critical_shift(muted):
+            self.critical = None
+        return True
 
     def dated(self, findings: Sequence[Finding], now: float) -> list[Finding]:
         self.since = {finding.kind: self.since.get(finding.kind, finding.since or now) for finding in findings}

@@ -22,6 +22,7 @@ from sidecar.records.report import Status
 
 # Overflow in a broken model's statistics is expected, and is reported as a finding.
 _quietly = np.errstate(all="ignore")
+_LEAST_JUDGING_SECONDS = 2.0
 
 
 class Judge:
@@ -45,19 +46,19 @@ class Judge:
         self._live = live
         self._tracker = Tracker(baseline, window_seconds, live)
         self._memory = Memory()
-        self._judged_at = -math.inf
+        self._judged_at: float | None = None
+        self._outside: tuple[Coverage, Sequence[Finding]] = Coverage(), ()
 
     @_quietly
     def add(self, observation: Observation, now: float) -> None:
         if not observation.samples:
             return
-        # What the slow window drops must not depend on whether anybody asks for reports.
-        if self._live and self.baseline and abs(now - self._judged_at) >= self.window_seconds / 2:
-            self._judged_at = now
-            recent = self._tracker.gauges.total(now)
-            if not self._memory.recovered or (recent and recent.odd_samples):
-                self._judge(self.snapshot(now), self._policy(), now)
         self._tracker.add(observation, now)
+        # The history, and what the slow window drops, must not depend on whether anybody asks for reports.
+        if self._judged_at is None:
+            self._judged_at = now
+        elif abs(now - self._judged_at) >= max(self.window_seconds / 2, _LEAST_JUDGING_SECONDS):
+            self.report(now, *self._outside)
 
     def add_nonfinite(
         self, now: float, layer: str | None, values: int, from_input: bool, observation: Observation | None = None
@@ -70,6 +71,8 @@ class Judge:
 
     @_quietly
     def snapshot(self, now: float) -> Snapshot:
+        for phase in self._tracker.phases.values():
+            phase.forget_fixed_fault(now)
         return self._tracker.snapshot(now)
 
     def memory(self) -> bytes:
@@ -78,17 +81,24 @@ class Judge:
 
     def restore(self, memory: bytes) -> None:
         self._memory = Memory.from_bytes(memory)
-        self._isolate()
+        self._quarantine()
 
     @_quietly
     def report(
         self, now: float, coverage: Coverage, findings: Sequence[Finding] = (), state: Snapshot | None = None
     ) -> Report:
         """`findings` come from outside; `state` replaces this judge's own windows."""
-        policy, baseline, recovered = self._policy(), self.baseline, self._memory.recovered
-        view, verdict = self._judge(state or self.snapshot(now), policy, now)
-        if state is None and self._memory.recovered != recovered:
-            view, verdict = self._judge(self.snapshot(now), policy, now)
+        self._judged_at, self._outside = now, (coverage, tuple(findings))
+        policy = self._policy_file.current() if self._policy_file else Policy()
+        baseline = self.baseline
+        view = View(state or self.snapshot(now), baseline)
+        verdict = Verdict(view, policy, now)
+        if self._live and self._memory.follow(verdict.findings, verdict.muted, view.state.starts, now):
+            self._quarantine()
+            if state is None:
+                # The slow window has just lost blocks, and a second report for this moment must agree with this one.
+                view = View(self.snapshot(now), baseline)
+                verdict = Verdict(view, policy, now)
         state = view.state
         enough = self._has_enough(view)
         found, muted = list(verdict.findings), list(verdict.muted)
@@ -147,29 +157,10 @@ class Judge:
             raise BaselineError(f"a live baseline needs {FAST_SAMPLES} distinct samples; send more traffic first")
         return assemble(self.model, selection, state, profiles, self._tracker.firing, now, self._live)
 
-    def _policy(self) -> Policy:
-        return self._policy_file.current() if self._policy_file else Policy()
-
-    def _judge(self, state: Snapshot, policy: Policy, now: float) -> tuple[View, Verdict]:
-        view = View(state, self.baseline)
-        verdict = Verdict(view, policy, now)
-        memory, self._judged_at = self._memory, now
-        if self._live:
-            if any(finding.severity == "critical" and finding.kind != "nonfinite" for finding in verdict.findings):
-                start = state.starts["fast"] if memory.recovered or not memory.critical else memory.critical[0]
-                memory.critical, memory.recovered = (start, now), False
-                self._isolate()
-            elif not memory.recovered:
-                memory.recovered = True
-                # A finding that was muted is the new normal, and its samples stay.
-                if verdict.muted:
-                    memory.critical = None
-                self._isolate()
-        return view, verdict
-
-    def _isolate(self) -> None:
+    def _quarantine(self) -> None:
         if self._memory.critical:
-            (self._tracker.recover if self._memory.recovered else self._tracker.quarantine)(*self._memory.critical)
+            for phase in self._tracker.phases.values():
+                phase.quarantine(*self._memory.critical, over=self._memory.recovered)
 
     def _has_enough(self, view: View) -> bool:
         if self.baseline is None:

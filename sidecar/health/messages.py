@@ -18,7 +18,7 @@ def _times(ratio: float) -> str:
 
 def shifted(layer: Layer, stat: str, value: float, baseline: float, share: float, blame: str) -> str:
     if stat == "saturation":
-        level = f"is {value:.0%} saturated; the baseline is {baseline:.0%}"
+        level = f"is {value:.0%} saturated; the baseline is {'under 1%' if 0 < baseline < 0.01 else f'{baseline:.0%}'}"
     elif stat == "std" and baseline > 0:
         level = f"has std {value:.3g}, {_times(value / baseline)} the baseline's {baseline:.3g}"
     else:
@@ -50,7 +50,7 @@ def overflow_risk(layer: Layer, value: float) -> str:
 
 
 def nonfinite(layer: str | None, from_input: bool) -> str:
-    where = f"first at {layer}" if layer else "in the model's output"
+    where = f"first at the layer {layer}" if layer else "in the model's output"
     if from_input:
         return f"A caller's input held NaN or infinite values, which show {where}. {_CALLERS}"
     return f"NaN or infinite values appeared from finite inputs, {where}. {DIAGNOSE}"

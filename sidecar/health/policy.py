@@ -117,7 +117,7 @@ def _table(value: Any, where: str, keys: tuple[str, ...]) -> dict[str, Any]:
 def _limits(value: Any) -> Limits:
     table = _table(value, "[limits]", tuple(spec.name for spec in fields(Limits)))
     for name, limit in table.items():
-        if type(limit) not in (int, float) or not 0 < limit < math.inf:
+        if type(limit) not in (int, float) or not 0 < float(limit) < math.inf:
             raise ValueError(f"the limit {name} must be a positive number, not {limit!r}")
         if ("share" in name or name == "saturation") and limit > 1:
             raise ValueError(f"the limit {name} is a share, so it must be at most 1, not {limit!r}")

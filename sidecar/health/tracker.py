@@ -2,47 +2,31 @@
 
 import math
 from collections import OrderedDict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from sidecar.health.baseline import PHASES, Baseline
 from sidecar.health.channels import ChannelReader, Still
-from sidecar.health.evidence import ODD_SAMPLES, Evidence, Match, Reference
 from sidecar.health.features import Columns
 from sidecar.health.gauges import SEEN, Gauges, Indices, Registry, blank_table, largest_values
-from sidecar.health.recorder import Firing, Reservoir
-from sidecar.health.repeats import Repeats
+from sidecar.health.phase import Phase, Reading
+from sidecar.health.recorder import Firing
 from sidecar.health.snapshot import ENTROPY_BINS, NONFINITE_HOLD_SECONDS, Burst, Snapshot
-from sidecar.health.windows import FAST_SAMPLES, SLOW_FACTOR, SLOW_SAMPLES, Window
-from sidecar.records import Layout, Observation
+from sidecar.health.windows import FAST_SAMPLES, Window
+from sidecar.records import Observation
 from sidecar.records.observation import NONFINITE, Floats
 
 _PLANS = 16
-
-
-class Phase:
-    """Whole forward passes, or decoding steps: the two are never mixed in the drift statistics."""
-
-    def __init__(self, reference: Reference | None, window_seconds: float, live: bool) -> None:
-        self.reference = reference
-        self.fast: Window[Evidence] = Window(window_seconds, FAST_SAMPLES)
-        self.slow: Window[Evidence] = Window(window_seconds * SLOW_FACTOR, SLOW_SAMPLES)
-        self.repeats = Repeats(self.fast, self.slow)
-        self.reservoir = Reservoir(live)
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     """All that can be worked out once for the observations of one layout."""
 
-    layout: Layout
     rows: Indices
     largest: Floats
-    columns: Columns
-    stds: Indices
-    stored: Indices
-    match: Match | None
+    reading: Reading
     channels: ChannelReader
 
 
@@ -66,14 +50,13 @@ class Tracker:
         phase = self.phases[PHASES[observation.decoding]]
         plan = self._plan(observation, phase)
         gauges = Gauges.of(observation, plan.largest)
-        rows = plan.columns.read(observation)
         finite = None
         if gauges.table[:, NONFINITE].any():
             self._note_bursts(observation, now)
-            finite = plan.columns.finite(observation)
-        distinct, odd = self._add_evidence(phase, plan, observation, rows, finite, now)
+            finite = plan.reading.columns.finite(observation)
+        distinct = phase.add(plan.reading, observation, finite, now)
 
-        gauges = replace(gauges.placed(plan.rows, len(self._registry.layers)), odd_samples=odd)
+        gauges = gauges.placed(plan.rows, len(self._registry.layers))
         self._add_gauges(gauges, now)
         self._still = self._still.followed_by(plan.channels.read(observation, distinct), gauges.table[:, SEEN] > 0)
         if distinct:
@@ -103,18 +86,6 @@ class Tracker:
         self._last_traffic = now
         if self._last_progress == -math.inf:
             self._last_progress = now
-
-    def quarantine(self, start: float, end: float) -> None:
-        """Keep a critical incident out of the slow window, so that a fix ends it."""
-        for phase in self.phases.values():
-            phase.slow.drop(lambda block: block.end >= start and block.start <= end)
-
-    def recover(self, start: float, end: float) -> None:
-        """An incident is over: its samples may neither linger in a window that reaches back, nor enter a baseline."""
-        self.quarantine(start, end)
-        for phase in self.phases.values():
-            phase.fast.drop(lambda block: block.start <= end and block.content.totals[ODD_SAMPLES] > 0)
-            phase.reservoir.forget(start, end)
 
     def snapshot(self, now: float) -> Snapshot:
         order = np.array(self._registry.order, np.intp)
@@ -152,47 +123,11 @@ class Tracker:
         key = (layout, observation.decoding, shape)
         plan = self._plans.get(key)
         if plan is None:
-            rows, columns = self._registry.enter(layout.layers), Columns(layout, *shape)
-            plan = self._plans[key] = Plan(
-                layout=layout,
-                rows=rows,
-                largest=largest_values(layout),
-                columns=columns,
-                stds=np.flatnonzero([feature.stat == "std" for feature in columns.features]),
-                stored=phase.reservoir.enter(columns.features),
-                match=phase.reference and phase.reference.match(columns.features),
-                channels=ChannelReader(layout, rows),
-            )
+            rows, reading = self._registry.enter(layout.layers), phase.reading(Columns(layout, *shape))
+            plan = self._plans[key] = Plan(rows, largest_values(layout), reading, ChannelReader(layout, rows))
             if len(self._plans) > _PLANS:
                 self._plans.popitem(last=False)
         return plan
-
-    def _add_evidence(
-        self, phase: Phase, plan: Plan, observation: Observation, rows: Floats, finite: np.ndarray | None, now: float
-    ) -> tuple[int, int]:
-        """Gives the numbers of distinct samples and of odd ones."""
-        keys, lengths, predicted = observation.keys, observation.lengths, observation.predicted
-        shortness = np.zeros(len(keys)) if lengths is None else np.maximum(lengths, 1) ** -0.5
-        predicted = np.full(len(keys), -1) if predicted is None else predicted
-        if finite is not None:
-            keys, rows, shortness, predicted = keys[finite], rows[finite], shortness[finite], predicted[finite]
-        responses = np.log(np.fmax(rows[:, plan.stds], 1e-30)).sum(1)
-        fast, slow = phase.repeats.fresh(keys.tolist(), responses, now)
-        odd = 0
-        if phase.reference and plan.match:
-            measured = phase.reference.measure(plan.match, rows, shortness, predicted)
-            odd = int(measured.odd.sum())
-            evidence = phase.reference.evidence(measured, fast, keys)
-            slow_evidence = evidence if (fast == slow).all() else phase.reference.evidence(measured, slow, keys)
-        else:
-            evidence, slow_evidence = Evidence(int(fast.sum())), Evidence(int(slow.sum()))
-        if evidence.samples:
-            phase.fast.add(evidence, now)
-        if slow_evidence.samples:
-            phase.slow.add(slow_evidence, now)
-            notes = (now, keys, shortness, predicted)
-            phase.reservoir.add(plan.stored, rows, fast & slow, notes, phase.slow.samples())
-        return evidence.samples, odd
 
     def _add_gauges(self, gauges: Gauges, now: float) -> None:
         self.gauges.add(gauges, now)

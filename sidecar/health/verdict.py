@@ -26,9 +26,7 @@ class Verdict:
     def __init__(self, view: View, policy: Policy, now: float) -> None:
         self._view, self._limits, self._now = view, policy.limits, now
         self._blame = Blame(view, policy, now)
-        # A window that reaches back must not keep an incident alive once the latest samples are all ordinary.
-        recent = view.fast if view.state.gauges.odd_samples else []
-        self._gross = [(comparison, comparison.gross(self._limits)) for comparison in recent]
+        self._gross = [(comparison, comparison.gross(self._limits)) for comparison in view.fast]
         self.findings: list[Finding] = []
         muted: dict[str, Finding] = {}
         for test in (
@@ -132,8 +130,6 @@ class Verdict:
         """The worst first."""
         view, limit = self._view, self._limits.drift_distance
         drifts = [(each, drift) for each in view.fast if (drift := each.large_drift(self._limits))]
-        if not view.state.gauges.odd_samples:
-            drifts = [(each, drift) for each, drift in drifts if drift.severity == "warning"]
         for each in view.slow:
             if (distance := each.slight_distance or 0.0) > limit:
                 drifts.append((each, Drift("warning", "drift_distance", distance, distance / limit)))
@@ -158,7 +154,8 @@ class Verdict:
         for comparison, (severity, stat, value, ratio) in self._drifts:
             for place in self._blame.origins(comparison):
                 culprit, blame = self._blame.at(comparison, place)
-                message = messages.drift(stat, value, blame)
+                stuck = comparison.outputs_constant
+                message = messages.stuck_outputs(blame) if stuck else messages.drift(stat, value, blame)
                 normal = 0.01 if stat == "odd_share" else 0.0
                 yield Finding("drift", severity, culprit, message, ratio, stat, value, normal, culprit)
         if view.baseline and same >= STUCK_SAMPLES:

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from typing import Generic, Protocol, Self, TypeVar
@@ -65,8 +64,9 @@ class Window(Generic[T]):
     def samples(self) -> int:
         return sum(block.content.samples for block in self._blocks)
 
-    def drop(self, unwanted: Callable[[Block[T]], bool]) -> None:
-        self._blocks = [block for block in self._blocks if not unwanted(block)]
+    def drop(self, start: float, end: float) -> None:
+        """Forget the blocks that overlap a span of time."""
+        self._blocks = [block for block in self._blocks if block.end < start or block.start > end]
 
     def _current(self, now: float) -> list[Block[T]]:
         held = kept = 0
