@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from sidecar.serving.failures import InvalidRequest, RequestError, quoted
+from sidecar.serving.failures import InvalidRequest, RequestError, TooLarge, quoted
 from sidecar.serving.request import Request, Tensors, check_count, wants_monitor
 from sidecar.serving.tensors import FLOATS, Shape, WireTensor, checked_shape, from_raw, from_values, to_raw, to_values
 
 HEADER = "Inference-Header-Content-Length"
+MAX_JSON_ITEMS = 2**22
 
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "true or false"}
 
@@ -22,10 +23,16 @@ class Wishes:
     default: bool
     by_name: dict[str, bool]
 
+    def binary(self, name: str) -> bool:
+        return self.by_name.get(name, self.default)
+
 
 def decode_body(body: bytes, json_length: str | None, limit: int) -> tuple[Request, Wishes]:
     """`json_length` is the header that says where the JSON ends and the tensors' bytes begin."""
-    end = _json_end(body, json_length)
+    end = json_end(body, json_length)
+    # Parsed, each value or list takes tens of bytes, however few it took to write.
+    if end > MAX_JSON_ITEMS and sum(body.count(mark, 0, end) for mark in (b",", b"[", b"{")) > MAX_JSON_ITEMS:
+        raise TooLarge(f"the JSON holds over {MAX_JSON_ITEMS:,} items; send large tensors as binary data")
     try:
         document = json.loads(body[:end])
     except (ValueError, RecursionError):
@@ -64,7 +71,7 @@ def decode_body(body: bytes, json_length: str | None, limit: int) -> tuple[Reque
     return request, wishes
 
 
-def _json_end(body: bytes, json_length: str | None) -> int:
+def json_end(body: bytes, json_length: str | None) -> int:
     if json_length is None:
         return len(body)
     if not (json_length.isascii() and json_length.isdigit() and len(json_length) < 12) or int(json_length) > len(body):
@@ -116,7 +123,7 @@ def encode_body(request: Request, wishes: Wishes, version: str, outputs: Tensors
     described, raws = [], []
     for name, wire in outputs.items():
         output: dict[str, Any] = {"name": name, "datatype": wire.datatype, "shape": wire.shape}
-        if wishes.by_name.get(name, wishes.default):
+        if wishes.binary(name):
             raws.append(to_raw(wire))
             output["parameters"] = {"binary_data_size": len(raws[-1])}
         elif wire.datatype != "BYTES":

@@ -25,6 +25,11 @@ class Exhausted(RequestError):
     code, http_status = "RESOURCE_EXHAUSTED", 429
 
 
+class QueueFull(Exhausted):
+    def __init__(self) -> None:
+        super().__init__("the queue is full; try again later")
+
+
 class Unavailable(RequestError):
     code, http_status = "UNAVAILABLE", 503
 

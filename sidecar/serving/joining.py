@@ -25,6 +25,7 @@ from sidecar.serving.tracing import trace_pass
 
 _LOOK_AHEAD = 256
 _EXAMINED = 8
+_BATCH_OUTPUT_BYTES = 64 * 2**20
 _MAX_KINDS = 256
 _MAX_SHAPES = 1024
 
@@ -38,6 +39,8 @@ class Verdict:
     """None when joining is forced."""
     length_axes: dict[str, list[int]] | None = None
     """None when texts of different lengths cannot be joined."""
+    output_ratio: float = 0.0
+    """Bytes of output for each byte of input. A language model's can be 25,000."""
     checked_rows: dict[object, int] = field(default_factory=dict)
     """For each shape of row: the largest real batch that has been compared with a pass alone."""
 
@@ -84,18 +87,24 @@ class Joiner:
             others.sort(key=lambda job: abs(job.form.length - form.length))
         else:
             others = [job for job in others if job.form.row_shapes == form.row_shapes]
-        return self._fill(first, others)
+        most_bytes = min(self._runner.batch_bytes, _BATCH_OUTPUT_BYTES / (verdict.output_ratio or 1))
+        return self._fill(first, others, most_bytes)
 
-    def _fill(self, first: Job, others: Iterable[Job]) -> list[Job]:
+    def _fill(self, first: Job, others: Iterable[Job], most_bytes: float) -> list[Job]:
         jobs, rows, size_bytes, longest = [first], first.form.rows, first.form.size_bytes, first.form.length
         for job in others:
             form = job.form
-            if rows + form.rows > self._max_rows or size_bytes + form.size_bytes > self._runner.batch_bytes:
+            if rows + form.rows > self._max_rows or size_bytes + form.size_bytes > most_bytes:
                 continue
-            padding = (form.length - longest) * rows if form.length > longest else (longest - form.length) * form.rows
-            if padding <= self._runner.spare_tokens:
-                jobs.append(job)
-                rows, size_bytes, longest = rows + form.rows, size_bytes + form.size_bytes, max(longest, form.length)
+            if longest:
+                length = max(longest, form.length)
+                tokens = (rows + form.rows) * length
+                padding = tokens - rows * longest - form.rows * form.length
+                if tokens > self._runner.batch_tokens or padding > self._runner.spare_tokens:
+                    continue
+                longest = length
+            jobs.append(job)
+            rows, size_bytes = rows + form.rows, size_bytes + form.size_bytes
         return jobs
 
     def answer(self, jobs: Sequence[Job]) -> list[Tensors] | None:
@@ -146,7 +155,8 @@ class Joiner:
             if known := self.verdicts.get(form.kind):
                 return known
             # If this raises, the request is at fault and nothing has been learnt about the model.
-            answers_of(runner, jobs[:1], {})
+            (answer,) = answers_of(runner, jobs[:1], {})
+            verdict.output_ratio = sum(len(wire.data) for wire in answer.values()) / form.size_bytes
             try:
                 if not self._forced:
                     trace = trace_pass(runner, rows[0])

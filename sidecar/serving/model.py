@@ -4,6 +4,7 @@ import asyncio
 import logging
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,13 +16,13 @@ from sidecar.loading import LoadedModel
 from sidecar.loading.messages import failing_as, listed
 from sidecar.serving.batcher import Batcher
 from sidecar.serving.description import Description
-from sidecar.serving.failures import Exhausted, InvalidRequest, RequestError, Unavailable, quoted
+from sidecar.serving.failures import InvalidRequest, RequestError, Unavailable, quoted
 from sidecar.serving.jobs import Form, Job
 from sidecar.serving.joining import Joiner
 from sidecar.serving.logs import log
 from sidecar.serving.request import Request, Tensors
 from sidecar.serving.runner import make_runner
-from sidecar.serving.settings import MIB, Settings
+from sidecar.serving.settings import Settings
 from sidecar.serving.signature import encode_strings, has_strings
 from sidecar.serving.stats import Stats
 from sidecar.serving.tensors import from_torch
@@ -98,27 +99,17 @@ class ServedModel:
                 self._runner.forward(inputs)
 
     async def infer(self, request: Request) -> Tensors:
-        inputs, extra_bytes = request.inputs, 0
-        form = self._forms.get(_key(inputs))
-        if form is None:
-            if has_strings(inputs):
-                inputs = await asyncio.get_running_loop().run_in_executor(
-                    self._encoders, encode_strings, self.loaded, inputs
-                )
-                extra_bytes = sum(len(wire.data) for wire in inputs.values())
-                if self._stats.in_flight > 1 and self._stats.bytes_in_flight > self._settings.max_queue_mib * MIB:
-                    raise Exhausted("the queue is full; try again later")
-            form = self._form(inputs)
-        job = Job(form, inputs, request.monitor)
-        self._stats.bytes_in_flight += extra_bytes
+        """The requested outputs, or a RequestError. A request that is cancelled while it waits is not run."""
+        form = self._forms.get(_key(request.inputs))
+        if form is None and has_strings(request.inputs):
+            return await self._infer_strings(request)
+        job = Job(form or self._new_form(request.inputs), request.inputs, request.monitor)
         self._batcher.submit(job)
         try:
             await job.future
         except asyncio.CancelledError:
             self._batcher.withdraw(job)
             raise
-        finally:
-            self._stats.bytes_in_flight -= extra_bytes
         answer = job.outcome
         if not isinstance(answer, dict):
             # A copy: raising the job's own would tie it, this frame and the inputs into a cycle.
@@ -130,12 +121,21 @@ class ServedModel:
         except KeyError as error:
             raise InvalidRequest(f"there is no output {quoted(error.args[0])}; expected {listed(answer, 12)}") from None
 
-    def _form(self, inputs: Tensors) -> Form:
-        key = _key(inputs)
-        if (form := self._forms.get(key)) is None:
-            if len(self._forms) >= _MAX_FORMS:
-                self._forms.clear()
-            form = self._forms[key] = Form.of(self.loaded, inputs)
+    async def _infer_strings(self, request: Request) -> Tensors:
+        """Each is encoded by itself while the model works on others, and is then a request like any other."""
+        loop = asyncio.get_running_loop()
+        inputs = await loop.run_in_executor(self._encoders, encode_strings, self.loaded, request.inputs)
+        size_bytes = sum(len(wire.data) for wire in inputs.values())
+        try:
+            self._stats.hold(size_bytes, self._settings.max_queue_bytes)
+            return await self.infer(replace(request, inputs=inputs))
+        finally:
+            self._stats.bytes_in_flight -= size_bytes
+
+    def _new_form(self, inputs: Tensors) -> Form:
+        if len(self._forms) >= _MAX_FORMS:
+            self._forms.clear()
+        form = self._forms[_key(inputs)] = Form.of(self.loaded, inputs)
         return form
 
     def _run(self, jobs: list[Job]) -> None:

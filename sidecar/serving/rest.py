@@ -5,7 +5,7 @@ import gzip
 import json
 import logging
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 from aiohttp import web
@@ -13,15 +13,17 @@ from aiohttp.http import HttpProcessingError
 
 from sidecar import metrics, pages
 from sidecar.errors import SidecarError
-from sidecar.serving.bodies import HEADER, decode_body, encode_body
+from sidecar.serving.bodies import HEADER, decode_body, encode_body, json_end
 from sidecar.serving.failures import InvalidRequest, RequestError, TooLarge, Unavailable
 from sidecar.serving.logs import log
 from sidecar.serving.service import Call, Service
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-# A body of more than this is turned into or out of JSON on another thread, so that health checks get their turn.
+# More JSON than this is read and written on a thread, so that health checks get their turn. One thread is as fast
+# as several under the GIL, and holds only one such body as Python objects at a time.
 _SMALL_BYTES = 2**16
+_JSON_THREAD = ThreadPoolExecutor(1, "sidecar-json")
 _BODY_STALL_SECONDS = 30
 
 
@@ -97,11 +99,11 @@ class _Protocol:
             body = await self._read(http, call)
             json_length = http.headers.get(HEADER)
             arguments = (body, json_length, service.settings.max_message_bytes)
-            request, wishes = await _sized(len(body), decode_body, *arguments)
+            request, wishes = await _sized(json_end(body, json_length), decode_body, *arguments)
             del body, arguments
             request.model = model.name
             outputs = await model.infer(request)
-            size = sum(len(wire.data) for wire in outputs.values())
+            size = sum(len(wire.data) for name, wire in outputs.items() if not wishes.binary(name))
             answer, head = await _sized(size, encode_body, request, wishes, model.version, outputs)
         if head is None:
             response = web.Response(body=answer, content_type="application/json")
@@ -114,7 +116,8 @@ class _Protocol:
     async def _read(self, http: web.Request, call: Call) -> bytes:
         """The limits count bytes as they arrive and after decompression, whatever the headers claim."""
         limit = self._service.settings.max_message_bytes
-        chunks, size = [], 0
+        chunks: list[bytes] = []
+        size = 0
         while max(size, http.content_length or 0) <= limit:
             try:
                 async with asyncio.timeout(_BODY_STALL_SECONDS):
@@ -140,7 +143,9 @@ def _health(state: dict[str, Any]) -> web.Response:
 
 
 async def _sized(size_bytes: int, function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args) if size_bytes <= _SMALL_BYTES else await asyncio.to_thread(function, *args)
+    if size_bytes <= _SMALL_BYTES:
+        return function(*args)
+    return await asyncio.get_running_loop().run_in_executor(_JSON_THREAD, function, *args)
 
 
 class _Views:

@@ -21,6 +21,8 @@ class Runner:
     pinned = False
     batch_bytes = 4 * 2**20
     """The most input to join. On a CPU, more than this only pushes the activations out of the cache."""
+    batch_tokens = 1024
+    """Likewise, for text."""
     spare_tokens = 16
     """How many tokens of padding cost about as much as one more forward pass."""
 
@@ -83,6 +85,7 @@ class CudaRunner(Runner):
     lanes = 2
     pinned = True
     batch_bytes = 64 * 2**20
+    batch_tokens = 16384
     spare_tokens = 512
 
     def __init__(self, loaded: LoadedModel, call: nn.Module, paused: Pause) -> None:
@@ -133,7 +136,7 @@ class _State:
     """A model's buffers, and its attributes that are tensors, numbers or None, as they were."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._entries = [
+        self._entries: list[tuple[str, dict[str, Any], str, Any, Tensor | None]] = [
             (f"{prefix}.{key}".lstrip("."), holder, key, value, _copy(value))
             for prefix, module in model.named_modules()
             for holder in (vars(module), module._buffers)

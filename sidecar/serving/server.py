@@ -168,7 +168,7 @@ def _listen(settings: Settings, option: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
-        return socket.create_server(address, family=family, dualstack_ipv6=host == "::")  # type: ignore[arg-type]
+        return socket.create_server(address, family=family, dualstack_ipv6=host == "::")
     except (socket.gaierror, UnicodeError) as error:
         raise ListenError(f"cannot listen on {host}: it is not an address or a known host name") from error
     except OSError as error:

@@ -11,10 +11,10 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import Metric
 
 from sidecar import __version__
-from sidecar.serving.failures import Exhausted, RequestError, Unavailable, UnknownModel, quoted
+from sidecar.serving.failures import QueueFull, RequestError, Unavailable, UnknownModel, quoted
 from sidecar.serving.logs import log
 from sidecar.serving.model import ServedModel
-from sidecar.serving.settings import MIB, Settings
+from sidecar.serving.settings import Settings
 from sidecar.serving.stats import Stats
 
 PLATFORM = "pytorch"
@@ -35,7 +35,7 @@ class Service:
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
-        self._max_bytes = settings.max_queue_mib * MIB
+        self._max_bytes = settings.max_queue_bytes
 
     @property
     def live(self) -> bool:
@@ -65,7 +65,7 @@ class Service:
         if stats.in_flight and (
             stats.in_flight >= self.settings.max_queue_requests or stats.bytes_in_flight + size_bytes > self._max_bytes
         ):
-            raise Exhausted("the queue is full; try again later")
+            raise QueueFull
         if self.model is not None and self.model.fault:
             raise Unavailable(self.model.fault)
         stats.in_flight += 1
@@ -116,11 +116,8 @@ class Call:
 
     def grow(self, size_bytes: int) -> None:
         """For a request whose size is learnt as it arrives."""
-        stats = self._service.stats
         self._size_bytes += size_bytes
-        stats.bytes_in_flight += size_bytes
-        if stats.in_flight > 1 and stats.bytes_in_flight > self._service.settings.max_queue_mib * MIB:
-            raise Exhausted("the queue is full; try again later")
+        self._service.stats.hold(size_bytes, self._service.settings.max_queue_bytes)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         stats = self._service.stats

@@ -52,6 +52,10 @@ class Settings:
     def max_message_bytes(self) -> int:
         return self.max_message_mib * MIB
 
+    @property
+    def max_queue_bytes(self) -> int:
+        return self.max_queue_mib * MIB
+
 
 # gRPC takes sizes in bytes and ages in milliseconds, both as 32-bit integers.
 _RANGES: dict[str, tuple[float, float]] = {

@@ -7,6 +7,8 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
+from sidecar.serving.failures import QueueFull
+
 # Exported from zero, because increase() misses a counter's first value.
 _CODES = ("OK", "INVALID_ARGUMENT", "NOT_FOUND", "CANCELLED", "RESOURCE_EXHAUSTED", "UNAVAILABLE", "INTERNAL")
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -38,6 +40,12 @@ class Stats:
         self.duration = Histogram("sidecar_request_duration_seconds", "Time from a request to its answer.", _SECONDS)
         self.queued = Histogram("sidecar_queue_duration_seconds", "Time that a request waited for the model.", _SECONDS)
         self.batch_size = Histogram("sidecar_batch_size", "Rows in each forward pass.", _ROWS)
+
+    def hold(self, size_bytes: int, most_bytes: int) -> None:
+        """Count more bytes for a request in flight. They stay counted even if this raises, until it releases them."""
+        self.bytes_in_flight += size_bytes
+        if self.in_flight > 1 and self.bytes_in_flight > most_bytes:
+            raise QueueFull
 
     def record(self, code: str, seconds: float) -> None:
         self.requests[code] = self.requests.get(code, 0) + 1

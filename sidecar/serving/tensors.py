@@ -99,9 +99,11 @@ def from_values(name: str, datatype: str, shape: Sequence[int], values: Sequence
         raise InvalidRequest(f"tensor {quoted(name)} has {len(values)} values; {datatype} {list(shape)} needs {count}")
     if datatype == "BYTES":
         return WireTensor(datatype, shape, list(values))
+    if datatype in ("INT8", "INT16", "UINT8", "UINT16"):
+        values = list(values)  # NumPy checks the range of a list's items, but would wrap a protobuf field's around.
     try:
         with np.errstate(over="raise"):
-            array = np.fromiter(values, "float32" if datatype == "BF16" else _numpy_name(datatype), count)
+            array = np.array(values, "float32" if datatype == "BF16" else _numpy_name(datatype))
     except (OverflowError, FloatingPointError):
         raise InvalidRequest(f"tensor {quoted(name)} has a value outside the range of {datatype}") from None
     data = from_torch(torch.from_numpy(array).bfloat16()).data if datatype == "BF16" else array.tobytes()
@@ -150,4 +152,4 @@ def _memory(tensor: Tensor) -> memoryview:
     """The bytes of a contiguous tensor."""
     if not tensor.numel():
         return memoryview(bytearray())
-    return memoryview((tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy()).cast("B")
+    return (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy().data.cast("B")

@@ -17,7 +17,7 @@ class Certificates:
         self._paths = (settings.tls_cert, settings.tls_key, settings.tls_client_ca)
         self._contents = self._rejected = self._read()
         self.http_context = self._current = self._make_context()
-        self.http_context.sni_callback = self._use_current  # type: ignore[assignment]
+        self.http_context.sni_callback = self._use_current
         self._renewed = False
 
     def grpc_credentials(self) -> grpc.ServerCredentials:

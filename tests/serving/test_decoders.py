@@ -174,6 +174,8 @@ def test_json_values_are_never_changed_to_fit(datatype, data, cause):
 def test_deep_json_and_repeated_names_are_refused():
     with pytest.raises(InvalidRequest, match="not valid JSON"):
         decode_body(b"[" * 10**6, None, LIMIT)
+    with pytest.raises(InvalidRequest, match="over 4,194,304 items; send large tensors as binary data"):
+        decode_body(b"[" + b"[]," * 2**21 + b"[]]", None, LIMIT)
     one = serialise(WireTensor("UINT8", (1,), b"a"))
     with pytest.raises(InvalidRequest, match="'x' is given twice"):
         decode_request(one * 2, LIMIT)

@@ -183,6 +183,16 @@ def test_a_batch_stays_within_its_limit_and_a_larger_request_runs_whole():
     assert [len(answer["output"]) for answer in answers] == [3, 3, 1, 1, 9]
 
 
+def test_large_answers_and_long_texts_make_for_small_batches(monkeypatch):
+    monkeypatch.setattr("sidecar.serving.joining._BATCH_OUTPUT_BYTES", 2**20)
+    with core(lambda x: x.repeat(1, 2**17)) as served:
+        served.together([torch.ones(1, 1)] * 4)
+        assert served.passes == 2
+    with core(tiny_text_model()) as served:
+        served.together([{"input_ids": torch.ones(1, 64, dtype=torch.long)}] * 32)
+        assert served.passes == 2
+
+
 def test_when_a_joined_batch_raises_only_the_guilty_request_fails():
     def picky(x):
         if (x == 13).any():

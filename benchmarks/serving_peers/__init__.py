@@ -1,0 +1,1 @@
+"""What `benchmarks/serving.py` needs to run other servers beside this one."""
