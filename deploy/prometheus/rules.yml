@@ -89,14 +89,15 @@ groups:
               Blame: {{ range printf "sidecar_incident{%s}" $at | query }}
                 {{- if eq .Labels.kind "blind" }}the monitor, which cannot see the model. Its answers may be fine.
                 {{- else if eq .Labels.culprit "input" }}the input. Look at the callers and the preprocessing; other weights will not help.
-                {{- else if eq .Labels.culprit "upstream" }}the upstream server or the local copy. Roll back whichever changed last.
+                {{- else if eq .Labels.kind "upstream_mismatch" }}the upstream server or the local copy. Roll back whichever changed last.
+                {{- else if eq .Labels.culprit "upstream" }}the upstream server.
                 {{- else }}{{ with .Labels.culprit }}the model, starting at {{ . }}.{{ else }}no single layer or input.{{ end }}
                   {{- if eq $weights "false" }} Its weights are not the baseline's: roll back, unless that was intended.
                   {{- else if eq $weights "true" }} It started with the baseline's weights, so suspect the traffic, the code, the dtype or the device.
                   {{- end }}
                 {{- end }}
               {{- end }}
-              Outputs: {{ range printf "sidecar_outputs_moved{%s}" $at | query }}
+              Outputs{{ if eq .Labels.culprit "upstream" }} of the local copy{{ end }}: {{ range printf "sidecar_outputs_moved{%s}" $at | query }}
                 {{- if .Value }}moved.{{ else }}not moved.{{ end }}{{ else }}not compared.{{ end }}
               {{- range printf "floor(min(sidecar_incident_start_time_seconds{%s}))" $fleet | query }}
               Since: {{ humanizeTimestamp .Value }}.
@@ -198,14 +199,15 @@ groups:
           dashboard_url: *dashboard
 
       - record: sidecar:request_errors:increase5m
-        expr: sum without (code) (increase(sidecar_requests_total{code=~"INTERNAL|RESOURCE_EXHAUSTED"}[5m]))
+        expr: sum without (code) (increase(sidecar_requests_total{code=~"INTERNAL|UNKNOWN|RESOURCE_EXHAUSTED"}[5m]))
 
       # The count keeps a few errors under light traffic from paging; the short range does so for a burst that is over.
       - alert: SidecarErrorRateHigh
         expr: |
           (sum by (namespace, job, model) (sidecar:request_errors:increase5m) >= 10)
             / sum by (namespace, job, model) (increase(sidecar_requests_total[5m])) > 0.05
-          and on (namespace, job, model) increase(sidecar_requests_total{code=~"INTERNAL|RESOURCE_EXHAUSTED"}[2m]) > 0
+          and on (namespace, job, model)
+            increase(sidecar_requests_total{code=~"INTERNAL|UNKNOWN|RESOURCE_EXHAUSTED"}[2m]) > 0
         for: 3m
         keep_firing_for: 2m
         labels:

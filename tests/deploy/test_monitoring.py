@@ -16,7 +16,7 @@ import sidecar
 from tests.models import normal_rows, tanh_net
 from tests.programs import ROOT, find, prometheus, wait_for
 from tests.servers import serve
-from tests.traffic import traffic
+from tests.steady_load import traffic
 
 DASHBOARD = ROOT / "deploy/grafana/dashboards/sidecar.json"
 BOARD = json.loads(DASHBOARD.read_text())

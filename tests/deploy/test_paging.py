@@ -18,7 +18,7 @@ from sidecar.serving.settings import Settings
 from tests.models import normal_rows, tanh_net
 from tests.programs import ROOT, RULES, alertmanager, prometheus, wait_for
 from tests.servers import Client
-from tests.traffic import traffic
+from tests.steady_load import traffic
 
 ROUTING = ROOT / "deploy/alertmanager/alertmanager.yml"
 SCRAPING = yaml.safe_load(RULES.with_name("prometheus.yml").read_text())

@@ -85,6 +85,29 @@ tests:
               runbook_url: docs/runbooks.md#sidecarnonfinitevalues
               dashboard_url: http://localhost:3000/d/stability-sidecar?var-job=j&var-model=m
 
+  - name: a mismatch does not pass the local copy's outputs off as the upstream's
+    interval: 1m
+    input_series:
+      - {series: 'sidecar_status{job="j", instance="a", model="m", status="ok"}', values: 0x5}
+      - {series: 'sidecar_incident{job="j", instance="a", model="m", kind="upstream_mismatch", severity="warning", culprit="upstream"}', values: 1x5}
+      - {series: 'sidecar_incident_value{job="j", instance="a", model="m", stat="relative_error"}', values: 0.2x5}
+      - {series: 'sidecar_outputs_moved{job="j", instance="a", model="m"}', values: 0x5}
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: SidecarUpstreamMismatch
+        exp_alerts:
+          - exp_labels: {job: j, instance: a, model: m, kind: upstream_mismatch, severity: warning}
+            exp_annotations:
+              summary: "m: the upstream server and the local copy give different answers"
+              description: |-
+                Finding: upstream_mismatch. Its relative_error is 0.2.
+                Blame: the upstream server or the local copy. Roll back whichever changed last.
+                Outputs of the local copy: not moved.
+                Version: not set.
+              replicas: "1 of 1 replicas: a"
+              runbook_url: docs/runbooks.md#sidecarupstreammismatch
+              dashboard_url: http://localhost:3000/d/stability-sidecar?var-job=j&var-model=m
+
   - name: the server's alerts name the replica too
     interval: 1m
     input_series:
