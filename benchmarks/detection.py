@@ -81,7 +81,9 @@ class Run:
     def _window(self, parts: list[Part]) -> list:
         """A stuck source sends one and the same input, however often it is drawn."""
         return [
-            pool.observation(chosen) if len(set(pool.arrays["keys"][:8])) == 1 else observations([(pool, chosen)])[0]
+            pool.observation(0 * chosen)
+            if (pool.arrays["inputs"][:2] == pool.arrays["inputs"][0]).all()
+            else observations([(pool, chosen)])[0]
             for pool, chosen in parts
             if len(chosen)
         ]

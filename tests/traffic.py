@@ -1,26 +1,64 @@
-"""Steady gRPC traffic for a served `tanh_net`."""
+"""Real observations of a small Tanh net, for the tests of everything that judges."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from functools import cache
+from itertools import count
 
-import numpy as np
+import torch
+
+from sidecar import offline
+from sidecar.health import Judge
+from sidecar.probe import Probe, Selection, identify
+from sidecar.records import Coverage
+from tests.models import normal_rows, tanh_net
+
+DEPTH = 5
 
 
-@contextmanager
-def traffic(*clients, rows=32, pause=0.1):
-    """Send each client fresh normal rows after every pause. A request that fails, fails the test."""
-    stop, random = threading.Event(), np.random.default_rng(7)
+def net(scaled=None, factor=1.0):
+    model = tanh_net(0.12, DEPTH)
+    if scaled is not None:
+        model.blocks[scaled].fc.weight.data *= factor
+    return model
 
-    def send():
-        while not stop.wait(pause):
-            for client in clients:
-                client.infer(x=random.standard_normal((rows, 64), dtype=np.float32))
 
-    with ThreadPoolExecutor(1) as pool:
-        sending = pool.submit(send)
-        try:
-            yield
-        finally:
-            stop.set()
-            sending.result()
+@cache
+def baseline():
+    return offline.record(net(), normal_rows(2000).split(250), Selection())[0]
+
+
+class Traffic:
+    """A judge with a clock, and new rows for every batch."""
+
+    def __init__(self, judged=True, first_seed=100, **options):
+        self.judge = Judge(identify(net()), baseline() if judged is True else judged or None, **options)
+        self.now = 1_000_000.0
+        self._seeds = count(first_seed)
+        self.serve(net())
+
+    def serve(self, model):
+        self._probe = Probe(model, Selection())
+
+    def rows(self, rows):
+        return normal_rows(rows, seed=next(self._seeds))
+
+    def observe(self, rows):
+        with torch.no_grad():
+            return self._probe.observe((self.rows(rows) if isinstance(rows, int) else rows,), {})[1]
+
+    def send(self, rows, after=0.0):
+        self.now += after
+        self.judge.note_traffic(self.now)
+        self.judge.add(self.observe(rows), self.now)
+        return self
+
+    def report(self, after=0.0, findings=()):
+        self.now += after
+        return self.judge.report(self.now, Coverage(), findings)
+
+
+def labels(finding):
+    return finding and (finding.kind, finding.severity, finding.layer, finding.culprit)
+
+
+def layer(report, name):
+    return next(each for each in report.layers if each.name == name)

@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +23,14 @@ FORMAT_VERSION = 1
 MAX_BYTES = 256 << 20
 PHASES = ("forward", "decoding")
 GAUGES = ("mean", "std", "min", "max", "saturation", "dead_channels")
-# The values of `Baseline.habits`: a channel that may rest, one that is never constant, one that nearly always fires.
-UNSURE, VARIED, STEADY = range(3)
 _SELECTION = {"include": tuple, "exclude": tuple, "max_layers": int, "output_kind": str}
+
+
+class KnownLayer(NamedTuple):
+    role: str
+    name: str
+    channels: int
+    dtype: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,8 +43,7 @@ class Baseline:
     live: bool
     samples: int
     entropy: float | None
-    layers: tuple[tuple[str, str, int], ...]
-    """Role, name and channels."""
+    layers: tuple[KnownLayer, ...]
     gauges: Floats
     """[layers, GAUGES]; NaN where one does not apply."""
     habits: NDArray[np.uint8]
@@ -56,12 +60,12 @@ class Baseline:
 
     @cached_property
     def rows(self) -> dict[tuple[str, str], int]:
-        return {(role, name): row for row, (role, name, _) in enumerate(self.layers)}
+        return {(layer.role, layer.name): row for row, layer in enumerate(self.layers)}
 
     @cached_property
     def offsets(self) -> np.ndarray:
         """Layer i owns habits[offsets[i]:offsets[i + 1]]."""
-        return np.cumsum([0, *(channels for _, _, channels in self.layers)])
+        return np.cumsum([0, *(layer.channels for layer in self.layers)])
 
     def require_architecture(self, model: ModelInfo) -> None:
         if model.architecture != self.model.architecture:
@@ -126,10 +130,10 @@ class Baseline:
     @classmethod
     def _from_parts(cls, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
         """Keys and arrays that a later release added are ignored."""
-        layers = tuple((str(role), str(name), int(channels)) for role, name, channels in header["layers"])
-        _require(all(channels >= 0 for _, _, channels in layers))
+        layers = tuple(KnownLayer(str(row[0]), str(row[1]), int(row[2]), str(row[3])) for row in header["layers"])
+        _require(all(layer.channels >= 0 for layer in layers))
         _require(arrays["gauges"].shape == (len(layers), len(GAUGES)))
-        _require(arrays["habits"].shape == (sum(channels for _, _, channels in layers),))
+        _require(arrays["habits"].shape == (sum(layer.channels for layer in layers),))
         selection = {
             key: kind(header["selection"][key]) for key, kind in _SELECTION.items() if key in header["selection"]
         }

@@ -79,11 +79,12 @@ class ChannelReader:
         self._offsets = layout.offsets
         self._rows = np.where([layer.channels > 0 for layer in layout.layers], rows, -1)
         self._ordered = bool((np.diff(self._rows[self._rows >= 0]) > 0).all())
+        self._activations = np.repeat([layer.flat is not None for layer in layout.layers], np.diff(layout.offsets))
         self._bounds = np.array([layer.flat or (-np.inf, np.inf) for layer in layout.layers]).reshape(-1, 2).T
 
     def read(self, observation: Observation, distinct: int) -> Still:
         channels = observation.channels
-        slots = np.flatnonzero((channels[LOW] == channels[HIGH]) | (channels[FIRED] == 0))
+        slots = np.flatnonzero((channels[LOW] == channels[HIGH]) | ((channels[FIRED] == 0) & self._activations))
         if not len(slots):
             return Still()
         layers = np.searchsorted(self._offsets, slots, "right") - 1

@@ -35,6 +35,8 @@ MEAN_SAMPLES = 64
 # The chance that two unrelated samples share a cell is below this.
 _CHANCE_LIKENESS = 0.02
 _NARROW_LIKENESS = 0.06
+# What serving in bfloat16 may add to each feature's surprise.
+_ROUNDING_SURPRISE = 0.12
 _SIGNIFICANT = 5.0
 _SHARP = 1.75
 # No group that makes up a tenth of the baseline can have its mean more than three spreads out.
@@ -49,12 +51,13 @@ class Drift(NamedTuple):
 
 
 class Comparison:
-    def __init__(self, reference: Reference, evidence: Evidence) -> None:
+    def __init__(self, reference: Reference, evidence: Evidence, rounding: float) -> None:
         self.reference = reference
         self.profile = reference.profile
         self.evidence = evidence
         self.samples = evidence.samples
         self.present: Floats = evidence.sums[PRESENT]
+        self._rounding = rounding * _ROUNDING_SURPRISE
         self._counts = np.maximum(self.present, 1)
         self._joint_samples = evidence.totals[JOINT_SAMPLES]
         odd, keys = evidence.totals[ODD_SAMPLES], len(evidence.odd_keys)
@@ -108,6 +111,7 @@ class Comparison:
     def _beyond(self, mean: Floats, groups: np.ndarray, variance: float, samples: float) -> float:
         squared = float(mean @ mean)
         chance = variance * (1 / samples + 1 / self.profile.samples + self._likeness)
+        chance += len(mean) * self._rounding**2
         if squared <= chance:
             return 0.0
         reach = (groups @ mean).max(initial=0) / np.sqrt(squared)

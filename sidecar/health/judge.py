@@ -155,7 +155,7 @@ class Judge:
         held = max((profile.samples for profile in profiles.values()), default=0)
         if self._live and held < FAST_SAMPLES:
             raise BaselineError(f"a live baseline needs {FAST_SAMPLES} distinct samples; send more traffic first")
-        return assemble(self.model, selection, state, profiles, self._tracker.firing, now, self._live)
+        return assemble(self.model, selection, state, profiles, self._tracker.habits, now, self._live)
 
     def _quarantine(self) -> None:
         if self._memory.critical:
@@ -196,7 +196,7 @@ def _unjudged(view: View) -> list[str]:
         skipped = [view.layers[row].name for row in np.flatnonzero(~view.judged).tolist()]
         if skipped:
             lines.append(f"Not compared with the baseline: {messages.listed(skipped)}.")
-        absent = [name for role, name, _ in baseline.layers if (role, name) not in view.rows]
+        absent = [name for role, name, *_ in baseline.layers if (role, name) not in view.rows]
         if absent:
             lines.append(f"In the baseline, but not observed: {messages.listed(absent)}.")
     return lines

@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from sidecar.health.baseline import GAUGES, STEADY, UNSURE, VARIED, Baseline
+from sidecar.health.baseline import GAUGES, Baseline, KnownLayer
 from sidecar.health.features import Feature
 from sidecar.health.gauges import SEEN, Indices
+from sidecar.health.habits import Habits
 from sidecar.health.profile import Profile, fit_profile
 from sidecar.health.snapshot import Snapshot
-from sidecar.health.windows import FAST_SAMPLES
-from sidecar.records import Layer, Layout, ModelInfo, Observation
-from sidecar.records.observation import FIRED, Floats
+from sidecar.records import Layer, ModelInfo
+from sidecar.records.observation import Floats
 
 MIN_SAMPLES = 32
 _MOST_ROWS = 4096
 _FEWEST_ROWS = 256
 _MAX_FEATURES = 16_384
-_STEADY_SHARE = 0.95
 _ROLES = ("input", "layer", "hidden", "output", "answer")
 _NOTES = np.dtype([("time", "f8"), ("key", "i8"), ("shortness", "f8"), ("predicted", "i8")])
 
@@ -100,54 +99,12 @@ class Reservoir:
         return fit_profile(features, table, notes["shortness"], notes["predicted"])
 
 
-class Firing:
-    """How often each activation channel is silent for a whole sample."""
-
-    def __init__(self, live: bool) -> None:
-        self._memory = 2 * _MOST_ROWS if live else math.inf
-        self._layers: dict[str, tuple[np.ndarray, float]] = {}
-        self._layout = Layout(())
-        self._fired = np.empty(0, np.float32)
-        self._samples = self._distinct = 0
-
-    def add(self, observation: Observation, distinct: int) -> None:
-        if observation.layout is not self._layout or self._distinct >= _MOST_ROWS or self._samples >= 1 << 22:
-            self._flush()
-            self._layout = observation.layout
-            self._fired = np.zeros(observation.channels.shape[1], np.float32)
-        self._fired += observation.channels[FIRED]
-        self._samples += observation.samples
-        self._distinct += distinct
-
-    def steady(self, layer: Layer) -> np.ndarray:
-        """[channels]. Repeats count as misses but not as samples, so they can only make a channel less steady."""
-        self._flush()
-        misses, distinct = self._layers.get(layer.name, (np.empty(0), 0))
-        if distinct < FAST_SAMPLES or len(misses) != layer.channels:
-            return np.zeros(layer.channels, bool)
-        return misses <= (1 - _STEADY_SHARE) * distinct
-
-    def _flush(self) -> None:
-        if not self._samples:
-            return
-        for layer, start in zip(self._layout.layers, self._layout.offsets.tolist(), strict=False):
-            if layer.flat and layer.tied and (layer.name in self._layers or len(self._layers) < _MOST_ROWS):
-                misses, distinct = self._samples - self._fired[start : start + layer.channels], float(self._distinct)
-                old, old_distinct = self._layers.get(layer.name, (misses, 0))
-                if old_distinct and len(old) == len(misses):
-                    weight = min(1.0, self._memory / old_distinct)
-                    misses, distinct = misses + weight * old, distinct + weight * old_distinct
-                self._layers[layer.name] = misses, distinct
-        self._fired[:] = 0
-        self._samples = self._distinct = 0
-
-
 def assemble(
     model: ModelInfo,
     selection: dict[str, Any],
     state: Snapshot,
     profiles: dict[str, Profile],
-    firing: Firing,
+    habits: Habits,
     now: float,
     live: bool,
 ) -> Baseline:
@@ -156,7 +113,7 @@ def assemble(
     seen = state.gauges.table[:, SEEN] > 0
     layers = [layer for layer, observed in zip(state.layers, seen, strict=True) if observed]
     dead = np.split(state.dead.channels, np.searchsorted(state.dead.rows, np.arange(1, len(state.layers))))
-    habits = _habits(layers, [dead[row] for row in np.flatnonzero(seen)], firing)
+    channels = habits.of(layers, [dead[row] for row in np.flatnonzero(seen)])
     return Baseline(
         model=model,
         selection=dict(selection),
@@ -164,25 +121,8 @@ def assemble(
         live=live,
         samples=max(profile.samples for profile in profiles.values()) if live else state.gauges.samples,
         entropy=state.gauges.entropy,
-        layers=tuple((layer.role, layer.name, layer.channels) for layer in layers),
+        layers=tuple(KnownLayer(layer.role, layer.name, layer.channels, layer.dtype) for layer in layers),
         gauges=np.stack([statistics[name][seen] for name in GAUGES], 1),
-        habits=np.concatenate([np.empty(0, np.uint8), *habits]),
+        habits=np.concatenate([np.empty(0, np.uint8), *channels]),
         profiles=profiles,
     )
-
-
-def _habits(layers: Sequence[Layer], dead: Sequence[Indices], firing: Firing) -> list[np.ndarray]:
-    habits = []
-    # Which channels of the previous layer never rest.
-    lively = np.empty(0, bool)
-    for layer, resting in zip(layers, dead, strict=True):
-        if layer.flat:
-            lively, habit = firing.steady(layer), STEADY
-        else:
-            # A pool, a norm or a depthwise convolution is constant wherever the channel before it is silent.
-            inherits = len(lively) == layer.channels and "Linear" not in layer.kind
-            lively = lively.copy() if inherits else np.ones(layer.channels, bool)
-            habit = VARIED if any(kind in layer.kind for kind in ("Linear", "Conv", "Norm")) else UNSURE
-        lively[resting[resting < layer.channels]] = False
-        habits.append(np.where(lively & layer.tied & (layer.role == "layer"), habit, UNSURE).astype(np.uint8))
-    return habits

@@ -10,8 +10,8 @@ from sidecar.health.baseline import PHASES, Baseline
 from sidecar.health.channels import ChannelReader, Still
 from sidecar.health.features import Columns
 from sidecar.health.gauges import SEEN, Gauges, Indices, Registry, blank_table, largest_values
+from sidecar.health.habits import Habits
 from sidecar.health.phase import Phase, Reading
-from sidecar.health.recorder import Firing
 from sidecar.health.snapshot import ENTROPY_BINS, NONFINITE_HOLD_SECONDS, Burst, Snapshot
 from sidecar.health.windows import FAST_SAMPLES, Window
 from sidecar.records import Observation
@@ -35,7 +35,7 @@ class Tracker:
         references = baseline.references if baseline else {}
         self.phases = {name: Phase(references.get(name), window_seconds, live) for name in PHASES}
         self.gauges: Window[Gauges] = Window(window_seconds, FAST_SAMPLES)
-        self.firing = Firing(live)
+        self.habits = Habits(live)
         self._registry = Registry()
         self._plans: OrderedDict[tuple[object, ...], Plan] = OrderedDict()
         self._still = Still()
@@ -62,7 +62,7 @@ class Tracker:
         if distinct:
             self._last_progress = now
             if not observation.decoding:
-                self.firing.add(observation, distinct)
+                self.habits.add(observation, distinct)
         self._observed += observation.samples
         self._count_entropy(observation)
         if not observation.decoding:

@@ -5,10 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from sidecar.health.baseline import GAUGES, PHASES, STEADY, VARIED, Baseline
+from sidecar.health.baseline import GAUGES, Baseline
 from sidecar.health.comparison import Comparison
 from sidecar.health.features import STATS
 from sidecar.health.gauges import SEEN
+from sidecar.health.habits import STEADY, VARIED
 from sidecar.health.snapshot import Snapshot
 from sidecar.records import LayerReport
 from sidecar.records.observation import NONFINITE, Floats
@@ -17,6 +18,7 @@ from sidecar.records.observation import NONFINITE, Floats
 CONSTANT_SAMPLES = 16
 CONSTANT_SAMPLES_HALF = 32
 SILENT_SAMPLES = 100
+_ROUNDING = {"bfloat16": 1.0, "float16": 0.25}
 
 
 class View:
@@ -33,12 +35,21 @@ class View:
         self.normal = dict(zip(GAUGES, gauges[self.baseline_rows].T, strict=True))
         self.fast, self.slow = self._comparisons("fast"), self._comparisons("slow")
 
+    @cached_property
+    def _rounding(self) -> float:
+        """How differently this model and the baseline's round their weights; 1 for bfloat16 against float32."""
+        known = self.baseline.layers if self.baseline else ()
+        pairs = zip(self.layers, self.baseline_rows.tolist(), strict=True)
+        dtypes = {(layer.dtype, known[row].dtype) for layer, row in pairs if row >= 0 and layer.role == "layer"}
+        return max((_ROUNDING.get(dtype, 0.0) for a, b in dtypes if a != b for dtype in (a, b)), default=0.0)
+
     def _comparisons(self, window: str) -> list[Comparison]:
         references = self.baseline.references if self.baseline else {}
-        found = [
-            (references[phase], self.state.evidence.get(f"{phase}.{window}")) for phase in PHASES if phase in references
+        return [
+            Comparison(reference, evidence, self._rounding)
+            for phase, reference in references.items()
+            if (evidence := self.state.evidence.get(f"{phase}.{window}")) and evidence.sums.size
         ]
-        return [Comparison(reference, evidence) for reference, evidence in found if evidence and evidence.sums.size]
 
     def places(self, comparison: Comparison) -> np.ndarray:
         """[layers, STATS]: where each statistic is among the baseline's features; -1 where it was not compared."""
