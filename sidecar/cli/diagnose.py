@@ -38,7 +38,8 @@ def diagnose(
     with display.stdout_reserved():
         loaded = load_model(model, weights, device, dtype, preprocess)
         batches = load_data(data, loaded, batch_size)
-        chosen = {"output_kind": loaded.output_kind or "auto"} | options.selection(None, None, max_layers, output_kind)
+        chosen = options.selection(None, None, max_layers, output_kind)
+        chosen.setdefault("output_kind", loaded.output_kind or "auto")
         found = diagnosis.diagnose(loaded.module, batches, name=loaded.name, progress=display.progress, **chosen)
 
     display.print_notes([*batches.notes, *found.notes])
@@ -88,7 +89,7 @@ def calibrate(
 
     with display.stdout_reserved():
         loaded = load_model(model, weights, device, dtype, preprocess)
-        batches = load_data(data, loaded, batch_size, allow_nan=False)
+        batches = load_data(data, loaded, batch_size)
         kind = output_kind.value if output_kind else loaded.output_kind or "auto"
         result = diagnosis.calibrate(
             loaded.module, batches, baseline=normal, reinit=reinit or (), output_kind=kind, progress=display.progress

@@ -7,7 +7,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from sidecar.cli.display import STYLES, _telling_rows, console, printable
+from sidecar.cli.display import STYLES, console, printable, telling_rows
 from sidecar.diagnosis import Calibration, Diagnosis
 from sidecar.diagnosis.calibration import Outcome
 from sidecar.pages.formats import known, number, percent
@@ -56,7 +56,7 @@ def _print_layers(found: Diagnosis, all_layers: bool) -> None:
     if not (layers := found.layers):
         return
     marks = {finding.layer: STYLES[finding.severity] for finding in found.findings[::-1]}
-    shown = range(len(layers)) if all_layers else _telling_rows(layers, [layer.name in marks for layer in layers])
+    shown = range(len(layers)) if all_layers else telling_rows(layers, [layer.name in marks for layer in layers])
     # A terminal of 80 columns has room for the first few only.
     wide = ("kind", "fan_out·Var", "gradient", "noise gain", "int8 error") if console().width >= 140 else ()
     table = _table(
@@ -120,10 +120,10 @@ def print_calibration(result: Calibration, output: Path) -> None:
         "against the baseline": lambda outcome: _counted(outcome.baseline_findings) * known(outcome.baseline_distance),
         "distance from the baseline": lambda outcome: _cell(outcome.baseline_distance),
         "noise sensitivity: output change": lambda outcome: _cell(
-            outcome.noise and outcome.noise.output_change, percent
+            outcome.noise.output_change if outcome.noise else None, percent
         ),
         "noise sensitivity: predictions flipped": lambda outcome: _cell(
-            outcome.noise and outcome.noise.flipped, percent
+            outcome.noise.flipped if outcome.noise else None, percent
         ),
         "accuracy": lambda outcome: "" if outcome.accuracy is None else f"{outcome.accuracy:.1%}",
     }

@@ -160,7 +160,8 @@ class Confidence:
 
 
 def scoring_layer(graph: Graph) -> Node | None:
-    return next((node.driver for node in reversed(graph.nodes) if node.is_output), None)
+    last = next((node for node in reversed(graph.nodes) if node.is_output and node.role != "input"), None)
+    return last.driver if last and last.driver.role != "input" else last
 
 
 def entropy_findings(confidence: Confidence, graph: Graph) -> list[Finding]:

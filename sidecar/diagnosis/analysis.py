@@ -24,7 +24,7 @@ from sidecar.diagnosis.survey import survey
 from sidecar.errors import DataError
 from sidecar.health import Judge
 from sidecar.loading import Batch, as_batches
-from sidecar.loading.messages import brief
+from sidecar.loading.messages import brief, listed
 from sidecar.probe import Probe, Selection, identify
 from sidecar.records import Finding
 
@@ -152,6 +152,8 @@ class _Examination:
         if self.subject.scripted:
             for measure in ("saturated", "dead_channels", "variance_gain", "weight_gain"):
                 self.skip(measure, _SCRIPTED)
+        elif bare := _bare_weights(self.subject.model, graph):
+            self.skip("weight_gain", f"these weights belong to no Linear or convolution that ran: {listed(bare)}")
         for measure, present, what in (
             ("exploding, vanishing", self.links, "no layer with a weight matrix"),
             ("batchnorm_mismatch", fits, "no layer with running statistics"),
@@ -251,7 +253,7 @@ class _Examination:
             yield
         except NotApplicable as reason:
             self.skip(measure, str(reason))
-        except RuntimeError as error:
+        except Exception as error:
             # An operation with no derivative, say, or too little memory for the backward pass.
             self.skip(measure, f"it failed on this model with {brief(error)}")
 
@@ -267,3 +269,9 @@ def _describe(layer: LayerDiagnosis, node: Node) -> None:
         layer.weight_gain, layer.backward_gain = matrix.fan_in * matrix.std**2, matrix.fan_out * matrix.std**2
         layer.xavier_std, layer.kaiming_std = matrix.xavier_std(scheme), matrix.kaiming_std(scheme)
         layer.activation = node.activation.kind if node.activation else None
+
+
+def _bare_weights(model: nn.Module, graph: Graph) -> list[str]:
+    modules = [node.module for node in graph if node.module and node.role != "other"]
+    known = {parameter for module in modules for parameter in module.parameters()}
+    return [name for name, weight in model.named_parameters() if weight.squeeze().ndim > 1 and weight not in known]

@@ -15,8 +15,8 @@ from sidecar.diagnosis.moments import ratio, widened
 from sidecar.diagnosis.records import Attention
 from sidecar.records import Finding
 
-# Models hide a key by adding -10,000 or less to its score.
-_HIDDEN = -9000.0
+# A model hides a key by adding -100 or less to its score, or by setting that to -10,000 or less.
+MASKED, _HIDDEN = -90.0, -9000.0
 _MOST_QUERIES = 128
 COLLAPSED_ENTROPY, COLLAPSED_STD = 0.2, 5.0
 
@@ -61,9 +61,11 @@ class Heads:
         return Attention(self.name, std, ratio(self.entropy, self.queries), ratio(self.entropy, self.uniform_entropy))
 
 
-def given_scores(scores: Tensor) -> Scores:
+def given_scores(scores: Tensor, hidden: Tensor | None) -> Scores:
     """Those that the model hands to softmax: [samples, ..., queries, keys]."""
     positions = _some_queries(scores)
+    if hidden is not None and hidden.numel() == scores.numel():
+        scores = scores.masked_fill(hidden.reshape(scores.shape), -math.inf)
     return ((widened(sample[..., positions, :]), positions) for sample in scores)
 
 
@@ -92,7 +94,8 @@ def fused_scores(
             scores.masked_fill_(torch.arange(key.shape[-2], device=key.device) > positions[:, None], -math.inf)
         if attn_mask is not None:
             mask = attn_mask.expand(*query.shape[:-1], key.shape[-2])[row][..., positions, :]
-            scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+            scores, visible = (scores, mask) if mask.dtype == torch.bool else (scores + mask, mask > MASKED)
+            scores = scores.masked_fill(~visible, -math.inf)
         yield scores, positions
 
 

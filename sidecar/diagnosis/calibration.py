@@ -76,7 +76,7 @@ def calibrate(
         before, first, labels = _assess(subject, held_out, baseline, progress)
         shop, obstacle = Workshop(subject, fitting), None
         if reinit:
-            _reinitialise(shop, Selection(include=reinit))  # type: ignore[arg-type]
+            _reinitialise(shop, Selection(include=(reinit,) if isinstance(reinit, str) else tuple(reinit)))
         try:
             with progress("Repairs", None) as advance:
                 aimed.repair_towards(shop, baseline, advance) if baseline else repair_unaided(shop, advance)
@@ -146,7 +146,7 @@ def _assess(
     predicted, labels = [torch.empty(0, dtype=torch.long)], []
     for batch in map(copied, batches):
         reader = subject.reader(batch)
-        output = subject.run(batch, lambda site, *_, reader=reader: setattr(reader, "last_kind", site.kind))  # type: ignore[misc]
+        output = subject.run(batch, reader.follow)
         scores, are_scores = reader.result(output)
         if scores is not None and are_scores:
             predicted.append(reader.probabilities(scores).argmax(1).cpu())

@@ -159,11 +159,12 @@ def chain_findings(found: list[Runaway], limit: float = LIMIT) -> list[Finding]:
         node, extreme = runaway.origin.node, runaway.extreme
         verb = "grows" if runaway.kind == "exploding" else "shrinks"
         span = extreme.depth - runaway.origin.depth + 1
-        reach = f" by {extreme.node.name}, over {span} layers" if span > 1 else ""
+        cause = f"It starts at {node.name} ({node.kind})"
+        cause += f", with a step of {times(runaway.origin.step)}" if extreme.depth > 1 else ""
+        reach = f" by {extreme.node.name}, over {span} layers," if span > 1 else ""
         message = (
-            f"Variance {verb} to {times(extreme.gain)}{reach} with nothing to normalise it. It starts at {node.name} "
-            f"({node.kind}), which takes it to {times(runaway.origin.step)}: {describe_weights(node)}. "
-            "Next: sidecar calibrate, or sidecar.init_weights before training"
+            f"Variance {verb} to {times(extreme.gain)}{reach} with nothing to normalise it. {cause}: "
+            f"{describe_weights(node)}. Next: sidecar calibrate, or sidecar.init_weights before training"
         )
         size = fold(extreme.gain)
         severe = size > CRITICAL[runaway.kind]
@@ -182,7 +183,7 @@ def chain_findings(found: list[Runaway], limit: float = LIMIT) -> list[Finding]:
     return findings
 
 
-def gradient_findings(links: Mapping[Node, Link], energy: Callable[[Node], float]) -> list[Finding]:
+def gradient_findings(links: dict[Node, Link], energy: Callable[[Node], float]) -> list[Finding]:
     """The same rule backwards, for deep chains. `energy` is the squared norm of the gradient at a layer's output."""
     gains: dict[Link, tuple[float, Link, int]] = {}
     for link in reversed(links.values()):

@@ -49,7 +49,7 @@ class Entry:
         def consume(site: Site, _: tuple[Any, ...], output: Tensor) -> Tensor:
             if embedding and site.name == embedding.name:
                 output = change(embedding, output)
-            reader.last_kind = site.kind
+            reader.follow(site)
             replaced = watch(reader, site, output) if watch else None
             return output if replaced is None else replaced
 

@@ -109,17 +109,17 @@ def estimate_jacobian(subject: Subject, graph: Graph, batches: Iterable[Batch], 
             weights.append(shares if size > steps else torch.full_like(shares, 1 / size))
             scales.append(ratio(rms(leaf), rms(result)))
             dimension = max(dimension, size)
-    singular, shares = torch.cat(values).numpy(), torch.cat([share.flatten() for share in weights]).numpy()
+    singular, pooled = torch.cat(values).numpy(), torch.cat([share.flatten() for share in weights]).numpy()
     exact, levels = dimension <= steps, np.linspace(0, 1, 21)
     if exact:
         quantiles = np.quantile(singular, levels).tolist()
     else:
         # The lowest value found stands for all that lie below the next, however small they are.
         unresolved = np.mean([share[:, 0].mean().item() for share in weights])
-        rough = np.quantile(singular, levels, weights=shares, method="inverted_cdf").tolist()
+        rough = np.quantile(singular, levels, weights=pooled, method="inverted_cdf").tolist()
         quantiles = [value if level > unresolved else None for level, value in zip(levels, rough, strict=True)]
     largest = quantiles[-1] = float(singular.max())
-    rms_value = math.sqrt(np.average(singular**2, weights=shares))
+    rms_value = math.sqrt(np.average(singular**2, weights=pooled))
     of = f"the output with respect to {Entry(entry.nodes[:1]).description}"
     relative = largest * float(np.mean(scales))
     return Jacobian(of, dimension, exact, largest, rms_value, quantiles[10], quantiles[0], relative, quantiles)

@@ -30,6 +30,8 @@ class Node:
     is_output: bool = False
     slope: float = 0.0
     """Of a leaky activation, below zero."""
+    behind_weights: bool = False
+    """Whether a matrix that is none of `matrices` lies between the parents and the output."""
     size: float = 0.0
     """Values in the output, for each row."""
     input_size: float = 0.0
@@ -54,7 +56,8 @@ class Node:
     @property
     def activation(self) -> "Node | None":
         """The one that follows, past pooling, normalisation and a residual sum."""
-        return next((node for node in self.downstream("other", "norm", "sum") if node.role == "activation"), None)
+        following = self.downstream("other", "norm", "sum")
+        return next((node for node in following if node.role == "activation" and not node.behind_weights), None)
 
     @property
     def scheme(self) -> Scheme:
@@ -69,7 +72,7 @@ class Node:
     @property
     def driver(self) -> "Node":
         """The nearest layer at or before this one that has a scale of its own."""
-        if self.role not in ("activation", "other"):
+        if self.role not in ("activation", "other") or self.behind_weights:
             return self
         return max(self.upstream("activation", "other"), key=lambda node: node.index, default=self)
 

@@ -73,12 +73,10 @@ class NoiseTest:
         return ratio(self.change(node), max(map(self.change, node.parents), default=0.0))
 
     def summary(self) -> Noise:
-        gains = [(gain, node) for node in self.graph if node.role != "sum" and (gain := self.gain(node)) > 0]
-        gain, node = max(gains, key=lambda pair: pair[0], default=(None, None))
+        gains = [(gain, node.name) for node in self.graph if node.role != "sum" and (gain := self.gain(node)) > 0]
+        most, layer = max(gains) if gains else (None, None)
         shares = [total / self.predictions if self.predictions else None for total in (self.moved, self.flips)]
-        return Noise(
-            self.entry.description, LEVEL, self.output.relative, shares[0], shares[1], node and node.name, gain
-        )
+        return Noise(self.entry.description, LEVEL, self.output.relative, shares[0], shares[1], layer, most)
 
 
 def try_noise(subject: Subject, graph: Graph, batches: Iterable[Batch]) -> NoiseTest:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sidecar.diagnosis import batchnorm
 from sidecar.diagnosis.records import Diagnosis
 from sidecar.pages import render
 from sidecar.pages.charts import Chart, plot
@@ -32,7 +33,7 @@ _BY_DEPTH = (
     ("weight_gain", "Weight gain", "fan_in \N{MULTIPLICATION SIGN} Var(W); the dash is Kaiming's", "log"),
     ("saturation", "Saturation", "share in the flat region", "percent"),
     ("gradient_norm", "Gradient", "its norm, from 1 at the output", "log"),
-    ("batchnorm_mismatch", "BatchNorm mismatch", "running statistics against the data, in stds", "linear"),
+    ("batchnorm_mismatch", "BatchNorm mismatch", "in stds; the dash is the limit", "log"),
     ("norm_scale", "Normalisation weights", "root mean square", "log"),
     ("noise_change", "Input noise", "each output's change, over its std", "log"),
     ("channel_spread", "Channel spread", "largest over median", "log"),
@@ -54,8 +55,10 @@ def render_diagnosis(found: Diagnosis) -> str:
     layers, names = found.layers, [layer.name for layer in found.layers]
     advised = [layer.fan_in * layer.kaiming_std**2 if layer.fan_in and layer.kaiming_std else None for layer in layers]
     by_depth = [chart("Standard deviation", names, [layer.std for layer in layers], scale="log", note="of each output")]
+    limits = [None if layer.batchnorm_mismatch is None else batchnorm.LIMIT for layer in layers]
+    references = {"weight_gain": advised, "batchnorm_mismatch": limits}
     for name, title, note, scale in _BY_DEPTH:
-        values, reference = [getattr(layer, name) for layer in layers], advised if name == "weight_gain" else ()
+        values, reference = [getattr(layer, name) for layer in layers], references.get(name, ())
         by_depth.append(chart(title, names, values, scale=scale, note=note, baseline=reference))
 
     others = []
@@ -68,8 +71,8 @@ def render_diagnosis(found: Diagnosis) -> str:
         values = [getattr(record, name) for record in records]
         others.append(chart(title, [record.layer for record in records], values, scale=scale, note=note))
     if jacobian := found.jacobian:
-        places = [f"{share}th percentile" for share in range(0, 101, 5)]
-        note = f"singular values, {'exact' if jacobian.exact else 'estimated'}; all near 1 is dynamical isometry"
+        places = [f"{share}%" for share in range(0, 101, 5)]
+        note = f"quantiles of its singular values, {'exact' if jacobian.exact else 'estimated'}; ideally near 1"
         others.append(plot("Jacobian", places, jacobian.quantiles, scale="log", note=note))
     first = found.findings[0] if found.findings else None
     headline = _HEADLINES.get(first.kind, "is unstable") if first else ""

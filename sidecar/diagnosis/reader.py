@@ -18,15 +18,18 @@ from sidecar.probe.tensors import readable
 class Reader:
     def __init__(self, signature: Signature, batch: Batch, output_kind: str) -> None:
         self.call = Call(signature, batch.args, batch.kwargs)
-        self.last_kind: str | None = None
-        """Of the latest layer to run."""
+        self._last_kind: str | None = None
         self._output_kind = output_kind
         self._history: list[Plan] = []
 
     def layer(self, site: Site, output: Tensor) -> tuple[Tensor, int | None]:
         """A layer's output without its padding, and the channel axis of that. Call it for each layer, in order."""
-        self.last_kind = site.kind
+        self._last_kind = site.kind
         return self._read(site, output, remember=True)
+
+    def follow(self, site: Site, *_: Any) -> None:
+        """In place of `layer`, for a pass in which only the result is read."""
+        self._last_kind = site.kind
 
     def beside(self, site: Site, tensor: Tensor) -> tuple[Tensor, int | None]:
         """The same for a tensor that is laid out like the layer's output: its input, or a variant of the output."""
@@ -43,7 +46,7 @@ class Reader:
         """The model's main output, and whether that holds class or token scores."""
         named = named_tensors("output", output)
         outputs = {name: tensor for name, tensor in named.items() if tensor.is_floating_point() and name != "loss"}
-        scores = find_scores(outputs, self._output_kind, self.last_kind == "Sigmoid")
+        scores = find_scores(outputs, self._output_kind, self._last_kind == "Sigmoid")
         return outputs[scores] if scores else next(iter(outputs.values()), None), scores is not None
 
     def kept(self, tensor: Tensor) -> Tensor | None:
@@ -58,8 +61,8 @@ class Reader:
         if values.ndim > 3:
             values = values.movedim(1, -1)  # A segmentation's classes come first.
         values = values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
-        given = self._output_kind == "probabilities" or (self._output_kind == "auto" and self.last_kind == "Sigmoid")
-        if values.shape[1] == 1 or (given and self.last_kind == "Sigmoid"):
+        given = self._output_kind == "probabilities" or (self._output_kind == "auto" and self._last_kind == "Sigmoid")
+        if values.shape[1] == 1 or (given and self._last_kind == "Sigmoid"):
             positive = (values if given else values.sigmoid()).flatten()
             return torch.stack([1 - positive, positive], 1)
         given |= bool(values.min() >= 0 and (values.sum(1) - 1).abs().max() < 0.02)

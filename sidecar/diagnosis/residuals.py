@@ -51,7 +51,11 @@ def blocks_of(graph: Graph) -> list[Block]:
 def _style(node: Node) -> str:
     if any(end.driver.role == "norm" for end in node.branch_ends):
         return "normalised"
-    if any(layer.role == "norm" for layer in node.branch_layers):
+    # Only a normalisation near the fork counts: a cross-attention branch holds a whole encoder.
+    feeders = (
+        source for layer in node.branch_layers if layer.role == "norm" for source in layer.upstream("weighted", "other")
+    )
+    if node.identity and any(map(node.identity.descends_from, feeders)):
         return "pre-norm"
     return "post-norm" if node.children and all(child.role == "norm" for child in node.children) else "unnormalised"
 

@@ -29,7 +29,10 @@ class Sample:
 
     def add(self, batch: Batch) -> None:
         keys = self._random.random(batch.rows) if self.divisible else np.full(batch.rows, self._random.random())
-        if (wanted := keys <= self._key_at(self.capacity)).any():
+        wanted = keys <= self._key_at(self.capacity)
+        if self.divisible and wanted.any():
+            wanted &= _usable(batch)
+        if wanted.any():
             # Always a copy: a loader may reuse its buffer, and a model may write to its input.
             self._kept.append((keys[wanted], take(batch, np.flatnonzero(wanted))))
             self._kept = self._between(-1.0, self._key_at(self.capacity))
@@ -75,6 +78,15 @@ def take(batch: Batch, rows: Iterable[int]) -> Batch:
 
 def count(batches: Sequence[Batch]) -> int:
     return sum(batch.rows for batch in batches)
+
+
+def _usable(batch: Batch) -> NDArray[np.bool_]:
+    """One row with a NaN would spoil every measure. If all have one, it is the model's job to fill them in."""
+    bad = np.zeros(batch.rows, bool)
+    for tensor in batch.tensors:
+        if _has_rows(tensor, batch) and tensor.is_floating_point():
+            bad |= (tensor.isnan() | tensor.isposinf()).reshape(batch.rows, -1).any(1).cpu().numpy()
+    return bad if bad.all() else ~bad
 
 
 def _has_rows(leaf: object, batch: Batch) -> bool:

@@ -93,8 +93,9 @@ def copied(batch: Batch) -> Batch:
 
 
 def example_batch(model: nn.Module, example: Any) -> Batch:
-    """A tensor, a tuple or a dict is one batch. Of a DataLoader or a list of batches, it is the first."""
-    batch = next(as_batches(model, [example] if isinstance(example, tuple) else example), None)
+    """A tensor, a tuple or a dict is one batch. Of a DataLoader, it is the first."""
+    lone = isinstance(example, tuple) or (isinstance(example, list) and example and isinstance(example[0], Tensor))
+    batch = next(as_batches(model, [example] if lone else example), None)
     if batch is None:
         raise DataError("the example has no rows")
     return batch

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sidecar.diagnosis.attention import Heads, Scores, fused_scores, given_scores, multihead_arguments
+from sidecar.diagnosis.attention import MASKED, Heads, Scores, fused_scores, given_scores, multihead_arguments
 from sidecar.diagnosis.graph import Graph, Node, Role, enclosing
 from sidecar.diagnosis.subject import Subject, copied
 from sidecar.diagnosis.weights import matrices, tensor_of
@@ -23,6 +23,7 @@ from sidecar.probe import Site
 from sidecar.probe.kinds import function_name
 
 _PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum"}
+_MIXES = re.compile(r"linear|conv\w*|matmul|\w*mm|einsum")
 # These take only a shape, a dtype or a device from some of their arguments.
 _NO_VALUES = re.compile(r"new_\w+|\w+_like")
 _FIRST_VALUES = re.compile(r"to|\w+_as")
@@ -33,6 +34,8 @@ class _Origin(NamedTuple):
     """The nearest that a tensor was computed from."""
     product: bool = False
     """Whether two activations were multiplied since, as queries and keys are."""
+    mixed: bool = False
+    """Whether any matrix was applied since."""
 
     @property
     def lineage(self) -> int:
@@ -65,6 +68,7 @@ class _Follower(TorchFunctionMode):
         self._origins = WeakIdKeyDictionary()
         self._attention_calls: Counter[str] = Counter()
         self._multihead: Scores | None = None
+        self._hidden: Tensor | None = None
         self._slope = 0.0
         for name, tensor in self._reader.call.inputs.items():
             if tensor.is_floating_point():
@@ -85,7 +89,8 @@ class _Follower(TorchFunctionMode):
             total.output.add(*self._reader.between(result))
             origins = [_Origin((total,))]
         product = (name in _PRODUCTS and len(origins) > 1) or any(origin.product for origin in origins)
-        origin = _Origin(_nodes(origins), product and name != "softmax")
+        mixed = bool(_MIXES.fullmatch(name)) or any(origin.mixed for origin in origins)
+        origin = _Origin(_nodes(origins), product and name != "softmax", mixed)
         for tensor in args[:1] if name == "setitem" else tree_leaves(result):
             if isinstance(tensor, Tensor) and tensor.is_floating_point():
                 self._origins[tensor] = origin
@@ -93,7 +98,7 @@ class _Follower(TorchFunctionMode):
 
     def layer(self, site: Site, inputs: tuple[Any, ...], output: Tensor) -> None:
         with torch._C.DisableTorchFunction():
-            parents = _nodes(self._origins_of(inputs) or self._origins_of(output))
+            parents = _nodes(origins := self._origins_of(output) or self._origins_of(inputs))
             module = self._subject.module(site)
             weights = matrices(module, site.kind)
             node = self._graph.node(site.name, site.kind, "weighted" if weights else _role(site, module), parents)
@@ -105,6 +110,7 @@ class _Follower(TorchFunctionMode):
             elif isinstance(given, Tensor) and given.is_floating_point() and given is not output:
                 node.input.add(*self._reader.beside(site, given))
                 node.input_size = given.numel() / self._rows
+            node.behind_weights = node.role in ("activation", "other") and any(origin.mixed for origin in origins)
             if node.role == "activation":
                 node.slope, self._slope = _slope(module, self._slope), 0.0
             if self._multihead is not None:
@@ -128,13 +134,18 @@ class _Follower(TorchFunctionMode):
             self._multihead = fused_scores(*multihead_arguments(*args, **kwargs))
         elif name == "scaled_dot_product_attention":
             query, key = (args[i] if i < len(args) else kwargs[part] for i, part in enumerate(("query", "key")))
-            sources = list(_nodes(self._origins_of((query, key))))
+            sources = _sources(self._origins_of((query, key)))
             self._attend(enclosing(sources), sources, fused_scores(*args, **kwargs), query)
+        elif name in ("add", "iadd") and origins[0].product and len(origins) == 1 and len(args) == 2:
+            mask = next((each for each in args if isinstance(each, Tensor) and each not in self._origins), None)
+            if mask is not None and (hidden := mask <= MASKED).any():
+                self._hidden = hidden.expand(torch.broadcast_shapes(args[0].shape, args[1].shape))
         elif name == "softmax" and origins[0].product and args and args[0].ndim >= 3:
             axis = args[1] if len(args) > 1 else kwargs.get("dim")
             if axis in (-1, args[0].ndim - 1):
-                sources = list(origins[0].nodes)
-                self._attend(enclosing(sources), sources, given_scores(args[0]), args[0])
+                sources = _sources(origins[:1])
+                self._attend(enclosing(sources), sources, given_scores(args[0], self._hidden), args[0])
+                self._hidden = None
 
     def _attend(self, name: str, sources: list[Node], scores: Scores, queries: Tensor) -> None:
         name = name or (sources[0].name if sources else "attention")
@@ -153,10 +164,18 @@ class _Follower(TorchFunctionMode):
             return None
         own = [self._graph.members(a.lineage & ~b.lineage) for a, b in ((first, second), (second, first))]
         depths = [sum(node.role in ("weighted", "recurrent") for node in nodes) for nodes in own]
+        if not any(depths):
+            # A branch's weights may be bare parameters, as fused experts' are.
+            depths = [int(origin.mixed and bool(nodes)) for origin, nodes in zip((first, second), own, strict=True)]
         if depths[0] == depths[1] or min(depths) > 1:
+            return None
+        # A recurrent cell's input weights are on both paths, and are no projection.
+        if {node.module for node in own[0] if node.matrices} & {node.module for node in own[1]}:
             return None
         branch = int(depths[1] > depths[0])
         ends = [node for node in (first, second)[branch].nodes if node in own[branch]]
+        # The normalisation that opens a branch may reach its end too, by way of a router's weights.
+        ends = [node for node in ends if node.role != "norm" or set(node.parents) & set(own[branch])] or ends
         last = max(ends, key=lambda node: node.index)
         node = self._graph.node(last.driver.name, "sum", "sum", (*first.nodes, *second.nodes))
         node.branch_ends, node.branch_layers = ends, own[branch]
@@ -169,6 +188,12 @@ class _Follower(TorchFunctionMode):
 
 def _nodes(origins: Iterable[_Origin]) -> tuple[Node, ...]:
     return tuple(dict.fromkeys(node for origin in origins for node in origin.nodes))
+
+
+def _sources(origins: Iterable[_Origin]) -> list[Node]:
+    """The layers that make queries and keys, without the position tables that are mixed into them."""
+    nodes = _nodes(origins)
+    return [node for node in nodes if node.role in ("weighted", "norm")] or list(nodes)
 
 
 def _role(site: Site, module: nn.Module | None) -> Role:

@@ -35,7 +35,7 @@ class Trend:
         if not all(map(math.isfinite, self.sizes.values())):
             return math.inf
         points = np.log([pair for pair in self.sizes.items() if pair[1] > 0])
-        return float(np.polyfit(*points.T, 1)[0]) if len(points) > 1 else 0.0
+        return float(np.polyfit(points[:, 0], points[:, 1], 1)[0]) if len(points) > 1 else 0.0
 
 
 def coordinate_check(

@@ -111,6 +111,20 @@ def test_attention_scores(how, causal):
     assert attention_of(model, rows) == attention_reference(model.scores(model.q(rows), model.k(rows)).detach())
 
 
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_mask_of_minus_100_hides_keys(fused):
+    class Windowed(Attention):
+        def forward(self, x):
+            q, k, mask = self.q(x), self.k(x), torch.full((6, 6), -100.0).triu(1)
+            if fused:
+                return nn.functional.scaled_dot_product_attention(q, k, x, mask)
+            return (q @ k.mT / 4 + mask).softmax(-1) @ x
+
+    model, rows = Windowed(16, causal=True), torch.randn(4, 6, 16)
+
+    assert attention_of(model, rows) == attention_reference(model.scores(model.q(rows), model.k(rows)).detach())
+
+
 def test_multihead_attention_leaves_out_padding():
     model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
     rows, padding = torch.randn(4, 6, 16), torch.arange(6) >= torch.tensor([[6], [3], [4], [2]])

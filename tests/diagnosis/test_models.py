@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -170,6 +171,43 @@ def test_a_layer_with_no_derivative_is_skipped_with_the_reason():
     found = sidecar.diagnose(nn.Sequential(copy.deepcopy(classifier()), Detached()), ROWS)
 
     assert "no gradient flows" in skipped(found)["jacobian"]
+
+
+def test_one_missing_value_hides_no_other_finding():
+    rows = ROWS.clone()
+    rows[3, 3] = torch.nan
+
+    found = sidecar.diagnose(scaled(classifier(), "2.weight", 30), rows)
+
+    assert {("nonfinite", "warning"), ("exploding", "critical")} <= {(f.kind, f.severity) for f in found.findings}
+    assert found.rows["structure"] == len(rows) - 1
+
+
+def test_a_recurrent_cell_is_no_residual_block():
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.given, self.state = nn.Linear(4, 8), nn.Linear(8, 8)
+
+        def forward(self, x):
+            state = x.new_zeros(len(x), 8)
+            for step in x.unbind(1):
+                state = torch.tanh(self.given(step) + self.state(state))
+            return state
+
+    assert sidecar.diagnose(Cell(), ROWS.view(-1, 4, 4)).residuals == []
+
+
+def test_rotary_attention_and_fused_experts():
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=50, num_hidden_layers=1, num_local_experts=2, **sizes)
+
+    found = sidecar.diagnose(transformers.MixtralForCausalLM(config).eval(), {"input_ids": tokens(4, 5)})
+
+    assert [heads.layer for heads in found.attention] == ["model.layers.0.self_attn"]
+    assert [block.style for block in found.residuals] == ["pre-norm"] * 2
+    assert layers(found)["model.layers.0.self_attn.o_proj"].activation is None
+    assert "experts" in skipped(found)["weight_gain"]
 
 
 def test_too_few_rows_are_not_judged():
