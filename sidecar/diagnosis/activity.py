@@ -11,6 +11,7 @@ from sidecar.diagnosis.chains import describe_weights
 from sidecar.diagnosis.graph import Graph, Node
 from sidecar.diagnosis.moments import ratio, times
 from sidecar.diagnosis.records import LayerDiagnosis
+from sidecar.health.messages import DIAGNOSE
 from sidecar.health.policy import Limits
 from sidecar.records import Finding, Observation
 
@@ -30,7 +31,7 @@ def channel_spread(node: Node) -> float | None:
 
 def explained(finding: Finding, graph: Graph) -> Finding:
     """A finding of the monitor's, whose next step was to diagnose, with the step that follows that."""
-    if "Next: sidecar diagnose" not in finding.message:
+    if DIAGNOSE not in finding.message:
         return finding
     node, advice = graph.layer(finding.layer), "Next: see the variance findings, or run sidecar calibrate"
     if finding.kind == "nonfinite":
@@ -39,10 +40,10 @@ def explained(finding: Finding, graph: Graph) -> Finding:
         advice = "Next: look for an overflow, or a division, root or logarithm of zero, in or just before that layer"
         if broken:
             advice = f"Its {broken[0]} holds them. Next: restore a sound checkpoint, or sidecar calibrate --reinit it"
-    return replace(finding, message=finding.message.replace("Next: sidecar diagnose", advice))
+    return replace(finding, message=finding.message.replace(DIAGNOSE, advice))
 
 
-def _cause(node: Node | None) -> tuple[str | None, str]:
+def _cause(node: Node | None, step: str) -> tuple[str | None, str]:
     """The culprit of an activation's trouble, and the sentences that say so."""
     if node is None:
         return None, "Next: check the scale of its input"
@@ -53,7 +54,7 @@ def _cause(node: Node | None) -> tuple[str | None, str]:
         return "input", f"The model's input ({wild.name}) has {level}. Next: check the preprocessing"
     weights = f": {describe_weights(source)}" if source.matrices else ""
     level = f"mean {source.output.mean:.3g} and std {source.output.std:.3g}"
-    return source.name, f"It is fed by {source.name}, with {level}{weights}. Next: sidecar calibrate"
+    return source.name, f"It is fed by {source.name}, with {level}{weights}. Next: {step}"
 
 
 def _later(count: int) -> str:
@@ -72,7 +73,7 @@ def saturation_findings(layers: Sequence[LayerDiagnosis], graph: Graph) -> list[
     if not saturated:
         return []
     layer, share = saturated[0]
-    culprit, cause = _cause(graph.layer(layer.name))
+    culprit, cause = _cause(graph.layer(layer.name), "sidecar calibrate")
     message = f"{layer.name} ({layer.kind}) is {share:.0%} saturated{_later(len(saturated) - 1)}. {cause}"
     excess = share / SATURATION_LIMIT
     return [Finding("saturated", "warning", layer.name, message, excess, "saturation", share, culprit=culprit)]
@@ -91,10 +92,8 @@ def dead_findings(layers: Sequence[LayerDiagnosis], graph: Graph) -> list[Findin
         return []
     layer, share = dead[0]
     node = graph.layer(layer.name)
-    culprit, cause = _cause(node) if node and node.role == "activation" else (layer.name, "Next: check its weights")
-    cause = cause.replace(
-        "Next: sidecar calibrate", "Next: check its bias, or sidecar calibrate --reinit it and retrain"
-    )
+    step = "check its weights and bias, or sidecar calibrate --reinit it and retrain"
+    culprit, cause = _cause(node, step) if node and node.role == "activation" else (layer.name, f"Next: {step}")
     message = (
         f"{layer.name} ({layer.kind}) is {share:.0%} dead{_later(len(dead) - 1)}: {layer.dead_channels} of its "
         f"{layer.channels} channels never left one value or the flat region. {cause}"

@@ -9,6 +9,7 @@ from sidecar.diagnosis.graph import Node
 from sidecar.diagnosis.moments import fold, ratio, times
 from sidecar.diagnosis.records import NotApplicable
 from sidecar.diagnosis.repairs import Workshop, bias_of, weight_factor
+from sidecar.diagnosis.running import reestimate, stale_limit
 from sidecar.diagnosis.subject import Subject, copied
 from sidecar.diagnosis.survey import survey
 from sidecar.diagnosis.weights import assign, tensor_of
@@ -57,10 +58,11 @@ def _repair_first(
         fit = batchnorm.fit(node)
         strays = any(abs(deviation) > least for deviation in layer.deviation.values())
         # If only its own weights were scaled, the statistics are off by less than the output is.
-        limit = min(shop.stale_limit, math.log(fold(_size(layer))) / 2) if strays else shop.stale_limit
+        limit = min(stale_limit(shop), math.log(fold(_size(layer))) / 2) if strays else batchnorm.LIMIT
         if fit and fit.mismatch() > max(limit, 0.05) and (node.name, "statistics") not in tried:
             tried.add((node.name, "statistics"))
-            shop.reestimate(graph, node)
+            known = (each for each in report.layers if each.deviation)
+            reestimate(shop, graph, node, {each.name: (each.baseline["mean"], each.baseline["std"]) for each in known})
             return True
         # What the layer's input is off by is sampling noise that the layer shares, and no fault of its own.
         given = layers.get(node.parents[0].name) if len(node.parents) == 1 and node.role == "weighted" else None

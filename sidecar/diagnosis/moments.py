@@ -1,18 +1,23 @@
 """Streaming means and variances, and ratios that survive a zero."""
 
 import math
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 
+def _zero() -> Tensor:
+    return torch.zeros(1, dtype=torch.float64)
+
+
+@dataclass(eq=False)
 class Moments:
     """Each channel's mean and variance, merged over batches in float64."""
 
-    def __init__(self) -> None:
-        self.count = 0
-        self.means = torch.zeros(1, dtype=torch.float64)
-        self.variances = torch.zeros(1, dtype=torch.float64)
+    count: int = 0
+    means: Tensor = field(default_factory=_zero)
+    variances: Tensor = field(default_factory=_zero)
 
     def add(self, values: Tensor, axis: int | None = None) -> None:
         """`axis` is the channels'; without one, all values are pooled."""

@@ -6,16 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from sidecar.diagnosis import batchnorm
-from sidecar.diagnosis.graph import Graph, Node
+from sidecar.diagnosis.graph import Node
 from sidecar.diagnosis.moments import Moments, rms
-from sidecar.diagnosis.sample import count
 from sidecar.diagnosis.subject import Subject, copied
 from sidecar.diagnosis.weights import scale, tensor_of
 from sidecar.loading import Batch
 from sidecar.probe import Site
-
-_WARM_UP_ROWS, _MANY_ROWS = 32, 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +30,6 @@ class Workshop:
     batches: list[Batch]
     """The rows to fit on."""
     changes: list[Change] = field(default_factory=list)
-
-    @property
-    def stale_limit(self) -> float:
-        """A few rows of one kind differ from any running statistics, so they need more of a mismatch."""
-        return 0.15 if count(self.batches) >= _MANY_ROWS else batchnorm.LIMIT
 
     def rescale(self, node: Node, factor: float, reason: str, bias_factor: float | None = None) -> None:
         """By default the bias is scaled only if it would otherwise outweigh the rest of the output."""
@@ -78,55 +69,6 @@ class Workshop:
             return site.module.forward(*inputs)
 
         self.subject.run(batch, correct)
-
-    def reestimate(self, graph: Graph, first: Node) -> None:
-        """Replace the running statistics of this BatchNorm, and of any other that is stale once it is right."""
-        fits = {fit.node.name: fit for fit in batchnorm.fits(graph)}
-        # Statistics go stale together, so one stale layer lowers the bar for the rest, if there are rows enough.
-        limit = self.stale_limit / 5 if count(self.batches) >= _MANY_ROWS else self.stale_limit
-        saved = {name: [values.clone() for values in _running(fit.node)] for name, fit in fits.items()}
-        stale = []
-        for name, moments in self._stream([fit.node for fit in fits.values()], warm_up=0).items():
-            node = fits[name].node
-            estimated = [values.clone() for values in _running(node)]
-            _set_running(node, *saved[name])
-            if (fit := batchnorm.fit(node, moments)) and (node is first or not fit.mismatch() <= limit):
-                _set_running(node, *estimated)
-                stale.append(node)
-                reason = f"its running statistics were {fit.mismatch():.2g} stds from the data"
-                self.changes.append(Change(name, "re-estimated", reason))
-        self._stream(stale, _WARM_UP_ROWS)
-
-    def _stream(self, nodes: list[Node], warm_up: int) -> dict[str, Moments]:
-        """One pass in which each layer normalises by all that it has seen so far, so the batch size does not matter."""
-        named, seen, rows = {node.name: node for node in nodes}, {node.name: Moments() for node in nodes}, 0
-        for batch in map(copied, self.batches):
-            reader, rows = self.subject.reader(batch), rows + batch.rows
-            settled = rows >= min(warm_up, count(self.batches))
-
-            def follow(
-                site: Site, inputs: tuple[Any, ...], output: Tensor, reader: Any = reader, settled: bool = settled
-            ) -> Tensor | None:
-                reader.layer(site, output)
-                if (node := named.get(site.name.partition("#")[0])) is None or site.module is None:
-                    return None
-                moments = seen[node.name]
-                moments.add(*reader.beside(site, inputs[0]))
-                if settled:
-                    _set_running(node, moments.means, moments.variances)
-                return site.module.forward(*inputs)
-
-            self.subject.run(batch, follow)
-        return seen
-
-
-def _running(node: Node) -> list[Tensor]:
-    return [getattr(node.module, name) for name in ("running_mean", "running_var")]
-
-
-def _set_running(node: Node, *statistics: Tensor) -> None:
-    for buffer, values in zip(_running(node), statistics, strict=True):
-        buffer.copy_(values)
 
 
 def bias_of(node: Node, moments: Moments) -> Tensor:

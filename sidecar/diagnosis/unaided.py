@@ -11,6 +11,7 @@ from sidecar.diagnosis.initial import temper
 from sidecar.diagnosis.moments import ratio, times
 from sidecar.diagnosis.records import NotApplicable
 from sidecar.diagnosis.repairs import Change, Workshop, bias_of, weight_factor
+from sidecar.diagnosis.running import reestimate, stale_limit
 from sidecar.diagnosis.subject import copied
 from sidecar.diagnosis.survey import Survey, survey
 from sidecar.diagnosis.weights import scale
@@ -44,12 +45,12 @@ def _repairs(shop: Workshop, found: Survey) -> Iterator[Repair]:
     for fit in batchnorm.fits(graph):
         if fit.mismatch() > batchnorm.LIMIT and batchnorm.blames_input(fit):
             raise NotApplicable("the input's scale is wrong, and not the weights; check the preprocessing")
-        if fit.mismatch() > shop.stale_limit:
+        if fit.mismatch() > stale_limit(shop):
             if fit.source and fit.rescaled:
                 reason = f"its output was {times(fit.factor)} what {fit.node.name} expects"
                 bias_factor = 1 / fit.factor if isinstance(fit.offset, float) else 1.0
                 yield fit.source, "batchnorm", partial(shop.rescale, fit.source, 1 / fit.factor, reason, bias_factor)
-            yield fit.node, "batchnorm", partial(shop.reestimate, graph, fit.node)
+            yield fit.node, "batchnorm", partial(reestimate, shop, graph, fit.node, {})
     for runaway in chains.runaways(chains.link_up(graph)):
         yield runaway.origin.node, runaway.kind, partial(_stop, shop, runaway)
     for heads in found.attention.values():

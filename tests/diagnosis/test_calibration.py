@@ -122,6 +122,21 @@ def test_stale_statistics_are_estimated_again_at_any_batch_size(batch_size):
     torch.testing.assert_close(result.state, healthy.state_dict(), rtol=0.1, atol=0.02)
 
 
+def test_a_baseline_spares_statistics_that_only_trail_a_little():
+    rows = normal_rows(2048, 16)
+    healthy = nn.Sequential(nn.BatchNorm1d(16), nn.Linear(16, 16), nn.BatchNorm1d(16, momentum=None), nn.ReLU())
+    healthy(rows)
+    for norm in healthy[0], healthy[2]:
+        norm.running_var *= 1.25
+    baseline, model = sidecar.Baseline.record(healthy.eval(), rows), copy.deepcopy(healthy)
+    model[2].running_mean += 2
+
+    result = calibrate(model, rows, baseline=baseline)
+
+    assert changed_keys(model, result) == {"2.running_mean", "2.running_var"}
+    assert repaired(model, result)[:3](rows).std().item() == pytest.approx(healthy[:3](rows).std().item(), rel=0.01)
+
+
 def test_a_wrong_input_scale_is_not_built_into_the_weights():
     result = calibrate(fitted_convnet(IMAGES), IMAGES * 255)
 

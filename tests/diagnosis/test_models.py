@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import sidecar
+from sidecar.diagnosis import calibrate
 from sidecar.errors import DataError, ModelError
 from tests.diagnosis.models import classifier, fitted_convnet, kinds, layers, scaled, skipped, tokens, transformer
 from tests.models import normal_rows
@@ -40,7 +41,7 @@ def snapshot(model):
     return modules, parameters, state, randomness, np.random.get_state()[2], torch.backends.cudnn.enabled
 
 
-@pytest.mark.parametrize("call", [sidecar.diagnose, sidecar.diagnosis.calibrate])
+@pytest.mark.parametrize("call", [sidecar.diagnose, calibrate])
 def test_the_model_and_the_data_are_left_as_they_were(call):
     model, rows = scaled(Restless(), "net.0.weight", 50), normal_rows(64, 16)
     model.net[2].eval()
@@ -133,7 +134,7 @@ def test_a_scripted_model_is_never_called_healthy():
     assert all("TorchScript" in skipped(found)[name] for name in ("saturated", "weight_gain", "gradients"))
     assert found.noise.output_change > 0
     with pytest.raises(ModelError, match="TorchScript model cannot be calibrated"):
-        sidecar.diagnosis.calibrate(model, ROWS)
+        calibrate(model, ROWS)
 
 
 def test_a_compiled_model_is_diagnosed_eagerly():
