@@ -125,6 +125,8 @@ class Workers:
             self.close()
             self._alive = Path(name).open("ab")  # noqa: SIM115
             fcntl.flock(self._alive, fcntl.LOCK_EX)
+        # Or a cleaner of temporary files would one day take it for abandoned.
+        os.utime(self._alive.name)
         header = {
             "totals": share.totals,
             "coverage": asdict(share.coverage),

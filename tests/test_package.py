@@ -110,6 +110,18 @@ def test_the_wheel_holds_every_file_of_the_package_and_works(wheel, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_files_that_the_dockerfile_copies_build_the_same_wheel(wheel, tmp_path):
+    clone = wheel.parent.parent
+    admitted = re.findall(r"(?m)^!(.*)", (clone / ".dockerignore").read_text())
+    copied = " ".join(re.findall(r"(?m)^COPY (?!--)(.*) \S+$", (clone / "Dockerfile").read_text())).split()
+    assert sorted(copied) == sorted(admitted)
+    run("cp", "--archive", "--parents", *copied, tmp_path, cwd=clone)
+    run(sys.executable, "-m", "build", "--wheel", cwd=tmp_path)
+    with zipfile.ZipFile(wheel) as expected, zipfile.ZipFile(tmp_path / "dist" / wheel.name) as built:
+        assert {it.filename: it.CRC for it in built.filelist} == {it.filename: it.CRC for it in expected.filelist}
+
+
+@pytest.mark.slow
 def test_an_install_from_a_git_url_works(tmp_path):
     assert_works(environment(tmp_path, f"git+{ROOT.as_uri()}"), tmp_path)
 

@@ -9,7 +9,7 @@ spec:
   supportedModelFormats:
     - name: stability-sidecar
       autoSelect: true
-  protocolVersions: [grpc-v2, v2]
+  protocolVersions: [grpc-v2]
   containers:
     - name: kserve-container
       # Replace it with the image that you built and pushed.
@@ -24,6 +24,7 @@ spec:
       env:
         - {name: SIDECAR_MODEL, value: /mnt/models/model.pt2}
         - {name: SIDECAR_BASELINE, value: /mnt/models/baseline.safetensors}
+        - {name: OMP_NUM_THREADS, value: "1"}
       # Knative routes to one port, and takes this name to mean gRPC.
       ports:
         - {name: h2c, containerPort: 8081, protocol: TCP}

@@ -1,8 +1,9 @@
-"""The command lines in the chart, the patch and the KServe runtime, run for real.
+"""The command lines in the chart, the patch, the KServe runtime and compose.yaml, run for real.
 
 Only the places change: volumes become a temporary folder, ports become free ones, and the host becomes loopback.
 """
 
+import json
 import re
 from contextlib import contextmanager
 
@@ -129,3 +130,12 @@ def test_the_kserve_runtime(root):
         assert passes("readinessProbe", container, served)
         assert_answers(grpc.insecure_channel(served.grpc_address))
         assert served.report()["weights_match"]
+
+
+def test_the_compose_service_with_no_baseline_and_no_weights(root):
+    env = {"MODEL": "model.pt2", "MODELS": str(root / "models")}
+    config = run("docker-compose", "--file", ROOT / "compose.yaml", "config", "--format=json", env=env)
+    service = json.loads(config.stdout)["services"]["sidecar"]
+    assert service["command"] == ["serve"]
+    with serve("--name=ranker", env=service["environment"], cwd=f"{root}{service['working_dir']}") as served:
+        assert_answers(grpc.insecure_channel(served.grpc_address))

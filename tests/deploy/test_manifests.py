@@ -1,6 +1,7 @@
 """The chart, the patch, the KServe runtime and compose.yaml, before Helm, a real API server and Compose."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ VARIANTS = {
         "podMonitor": {"tlsConfig": {"serverName": "ranker"}, "labels": {"release": "monitoring"}},
         "autoscaling": {"enabled": True, "requestsPerSecond": 250},
         "extraArgs": ["--window", 60],
-        "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],
+        "env": [{"name": "OMP_NUM_THREADS", "value": "4"}],
         "imagePullSecrets": [{"name": "registry"}],
         "nodeSelector": {"pool": "gpu"},
         "tolerations": [{"key": "gpu", "operator": "Exists"}],
@@ -87,6 +88,7 @@ def test_every_option_reaches_its_object():
     (container,) = pod_of(deployment)["containers"]
     assert container["resources"]["limits"] == {"nvidia.com/gpu": 1}
     assert container["securityContext"]["readOnlyRootFilesystem"]
+    assert container["env"] == VARIANTS["everything"]["env"]
     assert "replicas" not in deployment["spec"]
     metrics = objects["HorizontalPodAutoscaler", "ranker"]["spec"]["metrics"]
     assert [metric["type"] for metric in metrics] == ["Resource", "Pods"]
@@ -134,18 +136,17 @@ def test_values_that_cannot_work_are_refused(values, complaint):
 
 
 def test_an_upgrade_and_a_rollback_move_weights_and_baseline_together(cluster):
-    def release(command, week):
-        model = {"version": week, "weights": f"/models/{week}/weights", "baseline": f"/models/{week}/baseline"}
-        values = MINIMAL | {"model": MINIMAL["model"] | model}
-        cluster.run("helm", command, "weekly", CHART, "--values=-", stdin=json.dumps(values))
+    def release(command, week, *flags):
+        model = f"model.version={week},model.weights=/models/{week}/weights,model.baseline=/models/{week}/baseline"
+        cluster.run("helm", command, "weekly", CHART, f"--set-string={model}", *flags, stdin=json.dumps(MINIMAL))
 
     def deployed():
         options = options_of(pod_of(cluster.get("deployment", "weekly"))["containers"][0])
         return {options["--model-version"], *(Path(options[it]).parent.name for it in ("--weights", "--baseline"))}
 
-    release("install", "w01")
+    release("install", "w01", "--values=-")
     assert cluster.get("prometheusrule", "weekly")["spec"]["groups"]
-    release("upgrade", "w02")
+    release("upgrade", "w02", "--reuse-values")
     assert deployed() == {"w02"}
     cluster.run("helm", "rollback", "weekly")
     assert deployed() == {"w01"}
@@ -162,6 +163,14 @@ def test_the_patch_adds_a_native_sidecar_to_a_deployment(cluster):
     patched = pod_of(cluster.get("deployment", "existing"))
     assert [container["image"] for container in patched["containers"]] == [SERVER["image"]]
     assert_drain_fits(patched)
+
+    cluster.run("kubectl", "create", "service", "clusterip", "existing", "--tcp=8000,8001")
+    move = re.search(r"patch service triton --patch '(.*)'", (ROOT / "docs/deployment.md").read_text())[1]
+    cluster.run("kubectl", "patch", "service", "existing", "--patch", move)
+    assert {port["targetPort"] for port in cluster.get("service", "existing")["spec"]["ports"]} == {
+        8000,
+        "sidecar-grpc",
+    }
 
 
 def test_the_kserve_runtime_describes_a_valid_pod(cluster):

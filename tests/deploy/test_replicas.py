@@ -69,6 +69,7 @@ class Fleet:
             "grpc-port": self.grpc[index].partition(":")[2],
             "http-port": self.http[index].partition(":")[2],
             "drain-delay": 1,
+            "max-connection-age": 3,
             "window": 4,
         }
         flags = [f"--{name}={value}" for name, value in options.items()]

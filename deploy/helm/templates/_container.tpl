@@ -50,10 +50,14 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 args:
   {{- include "sidecar.args" . | nindent 2 }}
 env:
+  {{- $threadsGiven := false }}
+  {{- range .Values.env }}{{ $threadsGiven = or $threadsGiven (eq .name "OMP_NUM_THREADS") }}{{ end }}
+  {{- if and (not $threadsGiven) (dig "requests" "cpu" nil $resources) }}
   # Without it, torch starts a thread for each of the node's cores.
   - name: OMP_NUM_THREADS
     valueFrom:
       resourceFieldRef: {containerName: sidecar, resource: requests.cpu}
+  {{- end }}
   {{- with .Values.env }}
   {{- toYaml . | nindent 2 }}
   {{- end }}

@@ -69,7 +69,7 @@ class LocalCopy:
 
     def report(self, findings: Sequence[Finding]) -> Report:
         self.monitor.set_findings("upstream", findings)
-        return self.monitor.report()
+        return self.monitor.report(wait=False)
 
     def live_baseline(self) -> bytes:
         return self.monitor.live_baseline().to_bytes()
