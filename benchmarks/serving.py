@@ -104,6 +104,8 @@ class Running:
                 returned.get()
             calls.append(self._infer.future(payload))
             calls[-1].add_done_callback(returned.put)
+        if failed := [call for call in calls if call.code() != grpc.StatusCode.OK]:
+            sys.exit(f"{len(failed)} calls to {self.process.args} failed: {failed[0].code()} {failed[0].details()}")
         return [call.result() for call in calls]
 
     def h2load(self, payload, in_flight, seconds):

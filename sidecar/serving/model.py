@@ -5,15 +5,15 @@ import logging
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import sidecar
 from sidecar.errors import ModelError, OptionError
 from sidecar.loading import LoadedModel
 from sidecar.loading.messages import failing_as, listed
+from sidecar.monitor import Monitor, watch
 from sidecar.serving.batcher import Batcher
 from sidecar.serving.description import Description
 from sidecar.serving.failures import InvalidRequest, RequestError, Unavailable, quoted
@@ -27,21 +27,18 @@ from sidecar.serving.signature import encode_strings, has_strings
 from sidecar.serving.stats import Stats
 from sidecar.serving.tensors import from_torch
 
-if TYPE_CHECKING:
-    from sidecar.monitor import Monitor
-
 _MAX_FORMS = 4096
 _BROKEN = "the CUDA context is broken"
 
 
-def watch_loaded(loaded: LoadedModel, call: nn.Module, **options: Any) -> "Monitor":
+def watch_loaded(loaded: LoadedModel, call: nn.Module, **options: Any) -> Monitor:
     """`sidecar.watch`, with the defaults that the loaded model brings."""
     options["name"] = options.get("name") or loaded.name
     if "/" in options["name"] + options.get("version", ""):
         raise OptionError("a model's name and version go in URLs, so they cannot hold a slash")
     if options.get("baseline") is None:
         options["output_kind"] = options.get("output_kind") or loaded.output_kind
-    return sidecar.watch(call, **options)
+    return watch(call, **options)
 
 
 class ServedModel:
