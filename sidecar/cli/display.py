@@ -127,6 +127,3 @@ def _cell(row: LayerReport, stat: str, form: str, compared: bool = False) -> Tex
     if value is None:
         return Text("-" if stat != "saturation" else "")
     return Text.assemble(format(value, form), (f" ({before:{form}})", "dim") if compared and before is not None else "")
-
-
-_telling_rows = telling_rows
