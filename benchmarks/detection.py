@@ -17,7 +17,8 @@ from detection_traffic import Bench, KolmogorovSmirnov, Part, observations
 from sidecar.health import Judge
 from sidecar.records import Coverage, ModelInfo
 
-BENIGN_WINDOWS = {"cnn": 20_000, "mlp": 20_000, "resnet": 5_000, "distilbert": 5_000, "reranker": 2_000, "deep": 50_000}
+BENIGN_WINDOWS = {"cnn": 7000, "mlp": 7000, "resnet": 1400, "distilbert": 1600, "reranker": 1000, "deep": 700}
+PAGING_WINDOWS = 50_000
 SIZES = {128: 0.85, 512: 0.1, 2048: 0.05}
 SHARES = (0.1, 0.5, 1.0)
 LADDER = (1, 2, 4, 6, 8, 12, 16, 32, 64, 100, 250, 1000)
@@ -37,7 +38,7 @@ class Run:
 
     def __init__(self, bench: Bench, effort: float) -> None:
         self.bench, self.subject, self.effort = bench, bench.subject, effort
-        self.trials = max(4, round(100 * effort))
+        self.trials = max(4, round(40 * effort))
         self.summary: dict[str, str] = {}
 
     def benign(self) -> None:
@@ -51,6 +52,11 @@ class Run:
             totals.update(windows=windows, pages=found["critical"])
             if name != "one class":
                 totals.update(mixed=windows, warnings=found["warning"])
+        if self.subject.name != "reranker":
+            kinds, count = ("wobble", "bursts", "one class"), max(3, round(PAGING_WINDOWS * self.effort))
+            pages = sum(bench.would_page(bench.part("healthy", 128, kinds[at % 3])[1]) for at in range(count))
+            rows.append((f"{', '.join(kinds)}: the paging tests alone", count, pages, ""))
+            totals.update(windows=count, pages=pages)
         table(f"{self.subject.name}: benign traffic", ("traffic", "windows", "pages", "warnings"), rows)
         self.summary["false pages"] = f"{totals['pages']} in {totals['windows']:,}"
         self.summary["false warnings, one class aside"] = f"{totals['warnings'] / totals['mixed']:.3%}"
@@ -64,7 +70,7 @@ class Run:
         self.peers = {on: KolmogorovSmirnov(bench, on) for on in ("softmax", "inputs")}
         self.limits: dict[int, list[float]] = {}
         for samples in LADDER:
-            count = max(20, round(self.effort * (2000 if samples <= 100 else 300)))
+            count = max(20, round(self.effort * (1000 if samples <= 100 else 100)))
             windows = [[bench.part("healthy", samples, "wobble")] for _ in range(count)]
             rate = np.mean([self._alarms(parts) for parts in windows]) if samples == 100 else 0
             scores = [[peer.statistic(parts) for peer in self.peers.values()] for parts in windows]

@@ -9,6 +9,10 @@ from detection_subjects import Subject
 from scipy import special, stats
 
 from sidecar.health import Judge
+from sidecar.health.comparison import Comparison
+from sidecar.health.evidence import Measured
+from sidecar.health.features import Columns
+from sidecar.health.policy import Limits
 from sidecar.records import Coverage, ModelInfo, Observation, Report
 
 MEAN_BURST = 20
@@ -88,6 +92,24 @@ class Bench:
         for observation in window:
             judge.add(observation, 0.0)
         return judge.report(0.0, Coverage())
+
+    def would_page(self, chosen: np.ndarray) -> bool:
+        """The tests that can page on finite values, for distinct healthy samples that were each measured once.
+        It skips the gauges and the report, which take most of `judge`'s time on hundreds of layers."""
+        reference, measured = self.baseline.references["forward"], self._measured
+        window = Measured(measured.match, *(None if part is None else part[chosen] for part in measured[1:]))
+        evidence = reference.evidence(window, np.ones(len(chosen), bool), np.arange(len(chosen)))
+        comparison = Comparison(reference, evidence)
+        drift = comparison.large_drift(Limits())
+        return bool(comparison.gross(Limits()).max() > 1 or (drift and drift.severity == "critical"))
+
+    @cached_property
+    def _measured(self) -> Measured:
+        pool, reference = self.pool("healthy"), self.baseline.references["forward"]
+        whole = pool.observation(np.arange(len(pool)))
+        columns = Columns(whole.layout, *Columns.shape_of(whole))
+        shortness = np.zeros(len(pool)) if whole.lengths is None else whole.lengths**-0.5
+        return reference.measure(reference.match(columns.features), columns.read(whole), shortness, whole.predicted)
 
     def cost(self, fault: str) -> float:
         """Points of accuracy lost on the samples that the fault touches."""

@@ -13,6 +13,7 @@ from sidecar.errors import BaselineError
 from sidecar.files import write_atomically
 from sidecar.health.evidence import Reference
 from sidecar.health.features import Feature
+from sidecar.health.lengths import TERMS
 from sidecar.health.packing import DAMAGE, metadata_of, pack, unpack
 from sidecar.health.profile import MAX_GROUPS, MAX_JOINT_FEATURES, Profile
 from sidecar.records import ModelInfo
@@ -160,7 +161,9 @@ def _profile(phase: str, header: dict[str, Any], arrays: dict[str, np.ndarray]) 
     profile = Profile(features, int(entry["samples"]), **{name: arrays[f"{phase}.{name}"] for name in _PROFILE_ARRAYS})
     joint, classes, groups = len(profile.joint), len(profile.classes), len(profile.group_means)
     shapes = {
-        "shortness": (4,),
+        "length_curve": (2 + TERMS, TERMS),
+        "length_widening": (3,),
+        "length_slopes": (TERMS, len(features)),
         "joint": (joint,),
         "covariance": (joint, joint),
         "classes": (classes,),
@@ -175,7 +178,7 @@ def _profile(phase: str, header: dict[str, Any], arrays: dict[str, np.ndarray]) 
         _require(array.shape == shapes.get(name, (len(features),)) and np.isfinite(array).all())
     _require(profile.samples > 0 and joint <= MAX_JOINT_FEATURES and max(classes, groups) <= MAX_GROUPS)
     _require(len(set(features)) == len(features))
-    _require(all((array > 0).all() for array in (profile.sigma, profile.noise, profile.novelty)))
+    _require(all((array > 0).all() for array in (profile.sigma, profile.noise, profile.novelty, profile.class_shares)))
     _require(profile.joint.dtype == np.int64 and (np.diff(profile.joint, prepend=-1, append=len(features)) > 0).all())
     return profile
 

@@ -11,6 +11,7 @@ from sidecar.health.evidence import (
     ENERGY,
     FAR,
     JOINT_SAMPLES,
+    LENGTHS,
     ODD_SAMPLES,
     ODD_SCORE,
     ODD_SURPRISE,
@@ -37,8 +38,10 @@ _CHANCE_LIKENESS = 0.02
 _NARROW_LIKENESS = 0.06
 # What serving in bfloat16 may add to each feature's surprise.
 _ROUNDING_SURPRISE = 0.12
+_CHANCE_MARGIN = 1.25
 _SIGNIFICANT = 5.0
 _SHARP = 1.75
+_SCATTERED = 1.3
 # No group that makes up a tenth of the baseline can have its mean more than three spreads out.
 _UNEXPLAINED = 3.0
 
@@ -51,12 +54,16 @@ class Drift(NamedTuple):
 
 
 class Comparison:
-    def __init__(self, reference: Reference, evidence: Evidence, rounding: float) -> None:
+    def __init__(
+        self, reference: Reference, evidence: Evidence, rounding: float = 0.0, same_weights: bool = False
+    ) -> None:
+        """rounding: how differently the model and the baseline's round their weights; 1 for bfloat16 and float32."""
         self.reference = reference
         self.profile = reference.profile
         self.evidence = evidence
         self.samples = evidence.samples
         self.present: Floats = evidence.sums[PRESENT]
+        self._same_weights = same_weights
         self._rounding = rounding * _ROUNDING_SURPRISE
         self._counts = np.maximum(self.present, 1)
         self._joint_samples = evidence.totals[JOINT_SAMPLES]
@@ -98,24 +105,31 @@ class Comparison:
         """The joint distance of the window's mean, less what chance and any mix of the baseline's groups explain."""
         if self._joint_samples < MEAN_SAMPLES or not self.present[self.profile.joint].any():
             return None
-        return self._beyond(self._surprise, self.reference.group_surprise, self.profile.novelty[0], self._joint_samples)
+        return self._beyond(self._surprise, self.reference.group_surprise, self._chance)
 
     @cached_property
     def slight_distance(self) -> float | None:
         """The same for a window so long that bursts average out, where a lasting lean towards a group is drift."""
         if self.distance is None or self.samples < SLOW_SAMPLES:
             return None
-        groups = self.reference.group_surprise / 3
-        return self._beyond(self._surprise, groups, self.profile.novelty[0], self._joint_samples)
+        return self._beyond(self._surprise, self.reference.group_surprise / 3, self._chance)
 
-    def _beyond(self, mean: Floats, groups: np.ndarray, variance: float, samples: float) -> float:
+    @cached_property
+    def _chance(self) -> float:
+        """The squared distance that healthy samples like these would show. With many features it is large."""
+        profile, shares = self.profile, self.evidence.totals[CLASSES:] / self.samples
+        # What is normal for a class, or for a length, is known only from the baseline's samples of that kind.
+        rarity = max(1.0, shares**2 @ (1 / profile.class_shares) + (1 - shares.sum()) ** 2)
+        rarity += ((self.evidence.totals[LENGTHS:CLASSES] / self.samples) ** 2).sum()
+        variance = _CHANCE_MARGIN * profile.novelty[0] * max(1.0, self._scatter)
+        return float(variance * (1 / self._joint_samples + rarity / profile.samples + self._likeness))
+
+    def _beyond(self, mean: Floats, groups: np.ndarray, chance: float) -> float:
         squared = float(mean @ mean)
-        chance = variance * (1 / samples + 1 / self.profile.samples + self._likeness)
-        chance += len(mean) * self._rounding**2
-        if squared <= chance:
+        real = squared - chance - len(mean) * self._rounding**2
+        if real <= 0:
             return 0.0
-        reach = (groups @ mean).max(initial=0) / np.sqrt(squared)
-        return max(0.0, float(np.sqrt(squared - chance) - reach))
+        return max(0.0, float(np.sqrt(real) - (groups @ mean).max(initial=0) / np.sqrt(squared)))
 
     @cached_property
     def _scatter(self) -> float:
@@ -145,9 +159,11 @@ class Comparison:
             disorder = self.distance * (self._scatter - 1) / limits.disorder
             if self.outputs_moved:
                 readings.append(Drift("critical", "odd_share", self.odd_share, self.odd_share / limits.odd_share))
-                readings.append(Drift("critical", "drift_distance", self.distance, disorder * (self._scatter > 1.4)))
+                readings.append(
+                    Drift("critical", "drift_distance", self.distance, disorder * (self._scatter > _SCATTERED))
+                )
             sharpness = min(self._sharpness(self._surprise).max() / _SHARP, self.distance)
-            early = max(2 * disorder * (self._scatter > 1.3), sharpness, self.distance / 5)
+            early = max(2 * disorder * (self._scatter > _SCATTERED), sharpness, self.distance / 5)
             early = min(early, self.distance / limits.drift_distance)
             readings.append(Drift("warning", "drift_distance", self.distance, float(early)))
         if self._wild_samples >= WARNING_SAMPLES:
@@ -194,9 +210,10 @@ class Comparison:
         own = shift[joint[:inputs]] @ reference.input_weights
         if self._sharpness(surprise).max() >= _SHARP or size.max() > np.linalg.norm(size) / 2:
             # Without the predicted class, which a broken model gets wrong.
-            moved = self._beyond(own, reference.group_inputs, inputs, samples) > max(0.5, size.max() / 6)
+            moved = self._beyond(own, reference.group_inputs, inputs * variance) > max(0.5, size.max() / 6)
         else:
-            moved = size[:inputs] @ size[:inputs] > 0.25 + 2 * inputs * variance
-        if moved:
+            # Token ids say little about a text, so a change of topic shows only in the layers.
+            moved = self._same_weights or size[:inputs] @ size[:inputs] > 0.25 + 2 * inputs * variance
+        if moved and inputs:
             found[np.abs(own).argmax()] = True
         return joint[found].tolist()

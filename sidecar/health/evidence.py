@@ -9,14 +9,16 @@ from numpy.typing import NDArray
 
 from sidecar.health.features import STATS, Feature
 from sidecar.health.gauges import Indices
+from sidecar.health.lengths import TERMS, curve_terms
 from sidecar.health.profile import CLIP, Profile, Singles, whitener
 from sidecar.records.observation import Floats
 
 # The rows of `Evidence.sums`, each over samples. SURPRISE is a score given the features before it and the class.
 PRESENT, SCORE, SQUARE, CLIPPED, FAR, SURPRISE, ODD_SCORE, ODD_SURPRISE = range(8)
-# The entries of `Evidence.totals`; the counts of the common classes follow them. About 1% of healthy samples are odd,
-# and next to none are wild. ENERGY is the sum of squared surprises.
-JOINT_SAMPLES, ODD_SAMPLES, WILD_SAMPLES, ENERGY, CLASSES = range(5)
+# The entries of `Evidence.totals`. About 1% of healthy samples are odd, and next to none are wild. ENERGY is the sum of
+# squared surprises. The length curve's terms start at LENGTHS, and the counts of the common classes at CLASSES.
+JOINT_SAMPLES, ODD_SAMPLES, WILD_SAMPLES, ENERGY, LENGTHS = range(5)
+CLASSES = LENGTHS + TERMS
 # A value is far when it lies this many spreads beyond everything that the baseline saw.
 FAR_MARGIN = 3.0
 _WILD_NOVELTY = 2.0
@@ -118,7 +120,14 @@ class Reference:
         return Match(observed, known, joint, joint_places)
 
     def measure(self, match: Match, rows: Floats, shortness: Floats, predicted: np.ndarray) -> Measured:
-        scores = self.profile.standardize(rows[:, match.observed], match.known, shortness)
+        profile = self.profile
+        scores = rows[:, match.observed] - profile.mean[match.known]
+        terms = np.zeros((len(rows), TERMS))
+        if shortness.any():
+            spread = profile.lengths.spread(shortness)[:, None]
+            terms = curve_terms(profile.length_curve, shortness) / spread
+            scores = scores / spread - terms @ profile.length_slopes[:, match.known]
+        scores /= profile.sigma[match.known]
         absent = np.isnan(scores)
         present, whole = None, np.ones(len(rows), bool)
         if absent.any():
@@ -137,7 +146,7 @@ class Reference:
         # Stripes, not signs: a shift that all samples share must not make them look alike.
         stripes = np.floor(surprise[:, whitening.varied]).astype(np.intp) & 1
         cells = stripes @ (1 << np.arange(stripes.shape[1]))
-        members = predicted[:, None] == self.profile.classes
+        members = predicted[:, None] == profile.classes
         if members.size:
             surprise -= (members & whole[:, None]).astype(np.float32) @ whitening.class_surprise
         np.clip(surprise, -CLIP, CLIP, out=surprise)
@@ -145,7 +154,7 @@ class Reference:
         energy, most = np.einsum("ij,ij->i", surprise, surprise), _WILD_NOVELTY * self._odd_limit
         if wild.any():
             surprise *= np.sqrt(most / np.maximum(energy, most))[:, None]
-        totals = np.column_stack([whole, odd, wild, np.minimum(energy, most), members])
+        totals = np.column_stack([whole, odd, wild, np.minimum(energy, most), terms, members])
         return Measured(match, present, scores, clipped, far, surprise, totals, cells, odd)
 
     def evidence(self, measured: Measured, counted: NDArray[np.bool_], keys: NDArray[np.int64]) -> Evidence:

@@ -11,12 +11,13 @@ from sidecar.health import messages
 from sidecar.health.baseline import Baseline
 from sidecar.health.incident import Memory
 from sidecar.health.policy import Policy, PolicyFile
-from sidecar.health.recorder import MIN_SAMPLES, assemble
+from sidecar.health.recorder import assemble
 from sidecar.health.snapshot import Snapshot
+from sidecar.health.tables import layer_tables, unjudged
 from sidecar.health.tracker import Tracker
 from sidecar.health.verdict import Verdict
 from sidecar.health.view import View
-from sidecar.health.windows import FAST_SAMPLES, SLOW_FACTOR, SLOW_SAMPLES
+from sidecar.health.windows import FAST_SAMPLES, SLOW_FACTOR
 from sidecar.records import Coverage, Finding, ModelInfo, Observation, Report
 from sidecar.records.report import Status
 
@@ -91,13 +92,13 @@ class Judge:
         self._judged_at, self._outside = now, (coverage, tuple(findings))
         policy = self._policy_file.current() if self._policy_file else Policy()
         baseline = self.baseline
-        view = View(state or self.snapshot(now), baseline)
+        view = View(state or self.snapshot(now), baseline, self.model)
         verdict = Verdict(view, policy, now)
         if self._live and self._memory.follow(verdict.findings, verdict.muted, view.state.starts, now):
             self._quarantine()
             if state is None:
                 # The slow window has just lost blocks, and a second report for this moment must agree with this one.
-                view = View(self.snapshot(now), baseline)
+                view = View(self.snapshot(now), baseline, self.model)
                 verdict = Verdict(view, policy, now)
         state = view.state
         enough = self._has_enough(view)
@@ -107,7 +108,7 @@ class Judge:
         found = self._memory.dated(found, now)
         incident = self._memory.choose(found, policy, now)
         status: Status = incident.severity if incident else "ok" if enough else "unknown"
-        tables = view.tables(policy.limits.deviation)
+        tables = layer_tables(view, policy.limits.deviation)
         distances = [*(each.slight_distance for each in view.slow), *(each.distance for each in view.fast)]
         report = Report(
             status=status,
@@ -122,19 +123,19 @@ class Judge:
             muted=muted,
             outputs_moved=view.fast[0].outputs_moved if view.fast else None,
             drift_distance=max((distance for distance in distances if distance is not None), default=None),
-            baseline_entropy=baseline and baseline.entropy,
+            baseline_entropy=baseline.entropy if baseline else None,
             entropy_histogram=state.entropy_histogram.astype(int).tolist() if state.entropy_histogram.any() else [],
             entropy_ratio_sum=state.entropy_ratio_sum,
             window_samples={window: state.distinct(window) for window in ("fast", "slow")},
             window_age_seconds={window: max(0.0, now - at) for window, at in state.starts.items() if at < math.inf},
-            unjudged=_unjudged(view),
+            unjudged=unjudged(view, paused=not self._memory.recovered),
             model=self.model,
             coverage=coverage,
-            baseline_date=baseline and baseline.date,
-            baseline_fingerprint=baseline and baseline.model.fingerprint,
+            baseline_date=baseline.date if baseline else None,
+            baseline_fingerprint=baseline.model.fingerprint if baseline else None,
             baseline_live=bool(baseline and baseline.live),
-            weights_match=baseline and baseline.model.fingerprint == self.model.fingerprint,
-            policy_error=self._policy_file and self._policy_file.error,
+            weights_match=view.weights_match,
+            policy_error=self._policy_file.error if self._policy_file else None,
             time=now,
             observed_samples=state.observed_samples,
         )
@@ -173,30 +174,3 @@ class Judge:
         if not reason and not enough and now - state.last_traffic < patience < state.last_traffic - state.last_progress:
             reason = f"no new sample has been judged for {now - state.last_progress:.0f} s while calls keep coming"
         return [Finding("blind", "warning", None, messages.blind(reason))] if reason else []
-
-
-def _unjudged(view: View) -> list[str]:
-    state, baseline = view.state, view.baseline
-    if baseline is None:
-        lines = ["Drift, shifts in scale and newly dead channels: there is no baseline to compare with."]
-        if state.gauges.samples < FAST_SAMPLES:
-            lines.append(messages.lacking("Saturation and scale", FAST_SAMPLES, state.gauges.samples, "samples"))
-        return lines
-    if not baseline.profiles:
-        return [f"Everything that needs a baseline: this one has fewer than {MIN_SAMPLES} distinct samples."]
-    lines = []
-    fast, slow = (max((each.samples for each in window), default=0) for window in (view.fast, view.slow))
-    if fast < FAST_SAMPLES:
-        lines.append(messages.lacking("Saturation, scale and dead channels", FAST_SAMPLES, fast))
-    if slow < SLOW_SAMPLES:
-        lines.append(messages.lacking("Slight drift and entropy", SLOW_SAMPLES, slow))
-    if "decoding.fast" in state.evidence and "decoding" not in baseline.profiles:
-        lines.append("Decoding steps: the baseline has none.")
-    if fast:
-        skipped = [view.layers[row].name for row in np.flatnonzero(~view.judged).tolist()]
-        if skipped:
-            lines.append(f"Not compared with the baseline: {messages.listed(skipped)}.")
-        absent = [name for role, name, *_ in baseline.layers if (role, name) not in view.rows]
-        if absent:
-            lines.append(f"In the baseline, but not observed: {messages.listed(absent)}.")
-    return lines

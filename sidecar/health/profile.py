@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sidecar.health.features import Feature
+from sidecar.health.lengths import LengthFit, curve_terms, fit_curve, fit_widening
 from sidecar.records.observation import Floats
 
 Singles = NDArray[np.float32]
@@ -28,18 +30,18 @@ class Profile:
     features: tuple[Feature, ...]
     samples: int
     mean: Floats
-    """[features], like the next five."""
+    """[features], like the next four."""
     sigma: Floats
     """The spread across samples, floored."""
-    slope: Floats
-    """The change per unit of shortness, which is 1/sqrt(length)."""
     low: Floats
     """The smallest and largest standard scores seen."""
     high: Floats
     noise: Floats
     """The variance, in standard scores, that the joint tests allow for rounding and for a small baseline."""
-    shortness: Floats
-    """Its mean and maximum; then a and b, where the scores' variance is a + b * shortness**2. All 0 without lengths."""
+    length_curve: Floats
+    length_widening: Floats
+    length_slopes: Floats
+    """These three are the fields of a LengthFit."""
     joint: NDArray[np.int64]
     """The features that every sample had."""
     covariance: Singles
@@ -56,20 +58,9 @@ class Profile:
     novelty: Floats
     """For samples left out of the fit, the squared joint distance: mean, 99th percentile, mean within classes."""
 
-    def standardize(self, rows: Floats, columns: np.ndarray, shortness: Floats) -> Floats:
-        """[samples, columns] -> standard scores, with the effect of length taken out. Shortness is 0 where unknown."""
-        scores = rows - self.mean[columns]
-        centre, longest, a, b = self.shortness
-        if centre and shortness.any():
-            scores -= np.where(shortness > 0, shortness - centre, 0.0)[:, None] * self.slope[columns]
-            scores /= _widening(shortness, longest, a, b)[:, None]
-        scores /= self.sigma[columns]
-        return scores
-
-
-def _widening(shortness: Floats, seen: float, a: float, b: float) -> Floats:
-    """Short sequences average fewer positions, and for those shorter than any seen the fit is only a guess."""
-    return np.sqrt(np.maximum(a + b * shortness**2, 1.0)) * np.maximum(shortness / seen, 1.0) ** 2
+    @cached_property
+    def lengths(self) -> LengthFit:
+        return LengthFit(self.length_curve, self.length_widening, self.length_slopes)
 
 
 def whitener(covariance: Singles, noise: Floats) -> Singles:
@@ -85,18 +76,14 @@ def fit_profile(features: Sequence[Feature], rows: Floats, shortness: Floats, pr
     scores = np.where(present, rows - mean, 0.0)
     floor = _floors(features, mean, (scores**2).sum(0) / counts)
 
-    centre = shortness[shortness > 0].mean() if shortness.any() else 0.0
-    offsets = np.where(shortness > 0, shortness - centre, 0.0)
-    slope = offsets @ scores / (offsets**2 @ present + 1e-4)
-    scores -= present * offsets[:, None] * slope
+    curve = fit_curve(shortness)
+    terms = curve_terms(curve, shortness)
+    slopes = terms.T @ scores / counts
+    scores -= present * (terms @ slopes)
     sigma = np.maximum(np.sqrt((scores**2).sum(0) / np.maximum(counts - 1, 1)), floor)
     scores /= sigma
-    a = b = 0.0
-    if centre:
-        energy = (scores**2).mean(1)
-        design = np.stack([np.ones(len(rows)), shortness**2], 1)
-        a, b = np.linalg.lstsq(design, energy / max(energy.mean(), 1e-12))[0]
-        scores /= _widening(shortness, shortness.max(), a, b)[:, None]
+    lengths = LengthFit(curve, fit_widening(shortness, (scores**2).mean(1)), slopes)
+    scores /= lengths.spread(shortness)[:, None]
 
     joint = np.flatnonzero(counts == len(rows))
     if len(joint) > MAX_JOINT_FEATURES:
@@ -117,11 +104,12 @@ def fit_profile(features: Sequence[Feature], rows: Floats, shortness: Floats, pr
         samples=len(rows),
         mean=mean,
         sigma=sigma,
-        slope=slope,
         low=scores.min(0),
         high=scores.max(0),
         noise=noise,
-        shortness=np.array([centre, shortness.max(), a, b]),
+        length_curve=lengths.curve,
+        length_widening=lengths.widening,
+        length_slopes=lengths.slopes,
         joint=joint,
         covariance=covariance,
         classes=labels[common].astype(np.int64),

@@ -1,6 +1,5 @@
 """A snapshot beside its baseline, layer by layer."""
 
-import math
 from functools import cached_property
 
 import numpy as np
@@ -11,8 +10,8 @@ from sidecar.health.features import STATS
 from sidecar.health.gauges import SEEN
 from sidecar.health.habits import STEADY, VARIED
 from sidecar.health.snapshot import Snapshot
-from sidecar.records import LayerReport
-from sidecar.records.observation import NONFINITE, Floats
+from sidecar.records import ModelInfo
+from sidecar.records.observation import Floats
 
 # Distinct samples for which a channel must be still before it counts as newly dead.
 CONSTANT_SAMPLES = 16
@@ -22,9 +21,10 @@ _ROUNDING = {"bfloat16": 1.0, "float16": 0.25}
 
 
 class View:
-    def __init__(self, state: Snapshot, baseline: Baseline | None) -> None:
+    def __init__(self, state: Snapshot, baseline: Baseline | None, model: ModelInfo) -> None:
         self.state = state
         self.baseline = baseline
+        self.weights_match = baseline.model.fingerprint == model.fingerprint if baseline else None
         self.layers = state.layers
         self.rows = {(layer.role, layer.name): row for row, layer in enumerate(state.layers)}
         self.statistics = state.gauges.statistics(state.layers)
@@ -37,7 +37,6 @@ class View:
 
     @cached_property
     def _rounding(self) -> float:
-        """How differently this model and the baseline's round their weights; 1 for bfloat16 against float32."""
         known = self.baseline.layers if self.baseline else ()
         pairs = zip(self.layers, self.baseline_rows.tolist(), strict=True)
         dtypes = {(layer.dtype, known[row].dtype) for layer, row in pairs if row >= 0 and layer.role == "layer"}
@@ -46,7 +45,7 @@ class View:
     def _comparisons(self, window: str) -> list[Comparison]:
         references = self.baseline.references if self.baseline else {}
         return [
-            Comparison(reference, evidence, self._rounding)
+            Comparison(reference, evidence, self._rounding, bool(self.weights_match))
             for phase, reference in references.items()
             if (evidence := self.state.evidence.get(f"{phase}.{window}")) and evidence.sums.size
         ]
@@ -95,57 +94,3 @@ class View:
         silent &= "forward.fast" in self.state.evidence
         counts = np.bincount(rows[constant | silent], minlength=len(self.layers))
         return np.where(comparable & ~np.isnan(self.dead), counts, np.nan)
-
-    def tables(self, deviation_limit: float) -> dict[str, list[LayerReport]]:
-        """By role, in execution order."""
-        deviation, sigma = self.deviations
-        centre = np.stack([self.normal[stat] for stat in STATS], 1)
-        lows = np.maximum(centre - deviation_limit * sigma, (-np.inf, 0, 0))
-        highs = np.minimum(centre + deviation_limit * sigma, (np.inf, np.inf, 1))
-        values = np.stack([*self.statistics.values(), self.dead, self.newly_dead], 1)
-        columns = (
-            np.where(np.isfinite(values), values, np.array(None)),
-            self.state.gauges.table[:, NONFINITE].astype(np.int64),
-            self.state.nonfinite_totals.astype(np.int64),
-            self.judged,
-            np.stack(list(self.normal.values()), 1),
-            deviation,
-            lows,
-            highs,
-        )
-        tables: dict[str, list[LayerReport]] = {"input": [], "layer": [], "output": []}
-        rows = zip(self.layers, *(column.tolist() for column in columns), strict=True)
-        for layer, (
-            mean,
-            std,
-            least,
-            most,
-            flat,
-            dead,
-            newly,
-        ), nonfinite, total, judged, normal, moved, low, high in rows:
-            report = LayerReport(
-                layer.name,
-                layer.kind,
-                mean,
-                std,
-                least,
-                most,
-                flat,
-                channels=layer.channels or None,
-                dead_channels=None if dead is None else int(dead),
-                newly_dead_channels=None if newly is None else int(newly),
-                nonfinite=nonfinite,
-                nonfinite_total=total,
-                judged=judged,
-                baseline=_finite(GAUGES, normal),
-            )
-            if judged:
-                report.deviation = _finite(STATS, moved)
-                report.band = {stat: (a, b) for stat, a, b in zip(STATS, low, high, strict=True) if math.isfinite(a)}
-            tables[layer.role].append(report)
-        return tables
-
-
-def _finite(names: tuple[str, ...], values: list[float]) -> dict[str, float]:
-    return {name: value for name, value in zip(names, values, strict=True) if math.isfinite(value)}
