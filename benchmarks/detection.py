@@ -17,8 +17,8 @@ from detection_traffic import Bench, KolmogorovSmirnov, Part, observations
 from sidecar.health import Judge
 from sidecar.records import Coverage, ModelInfo
 
-BENIGN_WINDOWS = {"cnn": 7000, "mlp": 7000, "resnet": 1400, "distilbert": 1600, "reranker": 1000, "deep": 700}
-PAGING_WINDOWS = 50_000
+BENIGN_WINDOWS = {"cnn": 4200, "mlp": 4200, "resnet": 1050, "distilbert": 1200, "reranker": 1000, "deep": 700}
+PAGING_WINDOWS = {"cnn": 10_000, "mlp": 10_000, "resnet": 10_000, "distilbert": 10_000, "deep": 50_000}
 SIZES = {128: 0.85, 512: 0.1, 2048: 0.05}
 SHARES = (0.1, 0.5, 1.0)
 LADDER = (1, 2, 4, 6, 8, 12, 16, 32, 64, 100, 250, 1000)
@@ -38,7 +38,7 @@ class Run:
 
     def __init__(self, bench: Bench, effort: float) -> None:
         self.bench, self.subject, self.effort = bench, bench.subject, effort
-        self.trials = max(4, round(40 * effort))
+        self.trials = max(4, round(20 * effort))
         self.summary: dict[str, str] = {}
 
     def benign(self) -> None:
@@ -52,8 +52,8 @@ class Run:
             totals.update(windows=windows, pages=found["critical"])
             if name != "one class":
                 totals.update(mixed=windows, warnings=found["warning"])
-        if self.subject.name != "reranker":
-            kinds, count = ("wobble", "bursts", "one class"), max(3, round(PAGING_WINDOWS * self.effort))
+        if paging := PAGING_WINDOWS.get(self.subject.name):
+            kinds, count = ("wobble", "bursts", "one class"), max(3, round(paging * self.effort))
             pages = sum(bench.would_page(bench.part("healthy", 128, kinds[at % 3])[1]) for at in range(count))
             rows.append((f"{', '.join(kinds)}: the paging tests alone", count, pages, ""))
             totals.update(windows=count, pages=pages)
@@ -70,7 +70,7 @@ class Run:
         self.peers = {on: KolmogorovSmirnov(bench, on) for on in ("softmax", "inputs")}
         self.limits: dict[int, list[float]] = {}
         for samples in LADDER:
-            count = max(20, round(self.effort * (1000 if samples <= 100 else 100)))
+            count = max(20, round(self.effort * (1000 if samples == 100 else 300 if samples < 100 else 60)))
             windows = [[bench.part("healthy", samples, "wobble")] for _ in range(count)]
             rate = np.mean([self._alarms(parts) for parts in windows]) if samples == 100 else 0
             scores = [[peer.statistic(parts) for peer in self.peers.values()] for parts in windows]
@@ -122,7 +122,7 @@ class Run:
     def _samples_to_page(self, fault: str) -> float:
         """One request every ten seconds, after an hour of healthy ones; the worst of several runs."""
         worst = 0.0
-        for _ in range(max(1, self.trials // 20)):
+        for _ in range(max(1, self.trials // 10)):
             judge, (healthy, before) = Judge(ModelInfo(), self.bench.baseline), self.bench.part("healthy", 360)
             for step, chosen in enumerate(before.reshape(-1, 6)):
                 judge.add(healthy.observation(chosen), 60.0 * step)

@@ -104,7 +104,7 @@ class Baseline:
                 for phase, profile in self.profiles.items()
             },
         }
-        arrays = {"gauges": self.gauges, "habits": self.habits}
+        arrays: dict[str, np.ndarray] = {"gauges": self.gauges, "habits": self.habits}
         for phase, profile in self.profiles.items():
             arrays |= {f"{phase}.{name}": getattr(profile, name) for name in _PROFILE_ARRAYS}
         return pack(FORMAT, FORMAT_VERSION, header, arrays)

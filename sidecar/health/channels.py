@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,32 +31,32 @@ class Still:
     def channels(self) -> Indices:
         return self.ids & ((1 << _ROW_SHIFT) - 1)
 
-    def where(self, wanted: np.ndarray) -> Self:
-        return type(self)(self.ids[wanted], self.levels[wanted], self.runs[wanted])
+    def where(self, wanted: np.ndarray) -> "Still":
+        return Still(self.ids[wanted], self.levels[wanted], self.runs[wanted])
 
-    def placed(self, rows: Indices) -> Self:
+    def placed(self, rows: Indices) -> "Still":
         """With layer i moved to rows[i]. Row -1 is left out."""
         ids = (rows[self.rows] << _ROW_SHIFT) | self.channels
-        return _sorted([type(self)(ids, self.levels, self.runs).where(ids >= 0)])
+        return _sorted([Still(ids, self.levels, self.runs).where(ids >= 0)])
 
-    def joined(self, seen: np.ndarray, other: Self, other_seen: np.ndarray) -> Self:
+    def joined(self, seen: np.ndarray, other: "Still", other_seen: np.ndarray) -> "Still":
         """What is still in both, and what is still in one while the other did not see its layer."""
         mine, theirs = self._matches(other)
-        both = type(self)(self.ids[mine], self.levels[mine], self.runs[mine] + other.runs[theirs])
+        both = Still(self.ids[mine], self.levels[mine], self.runs[mine] + other.runs[theirs])
         return _sorted([both, self.where(~other_seen[self.rows]), other.where(~seen[other.rows])])
 
-    def followed_by(self, batch: Self, seen: np.ndarray) -> Self:
+    def followed_by(self, batch: "Still", seen: np.ndarray) -> "Still":
         """After a batch whose still channels are `batch`. `seen`, [rows], says which layers it ran."""
         if not len(self.ids):
             return batch
         mine, theirs = self._matches(batch)
         runs = batch.runs.copy()
         runs[theirs] += self.runs[mine]
-        latest = type(self)(batch.ids, batch.levels, runs)
+        latest = Still(batch.ids, batch.levels, runs)
         skipped = ~seen[self.rows]
         return _sorted([latest, self.where(skipped)]) if skipped.any() else latest
 
-    def _matches(self, other: Self) -> tuple[Indices, Indices]:
+    def _matches(self, other: "Still") -> tuple[Indices, Indices]:
         if not len(other.ids):
             return np.empty(0, np.intp), np.empty(0, np.intp)
         at = np.minimum(np.searchsorted(other.ids, self.ids), len(other.ids) - 1)
@@ -79,7 +78,9 @@ class ChannelReader:
         self._offsets = layout.offsets
         self._rows = np.where([layer.channels > 0 for layer in layout.layers], rows, -1)
         self._ordered = bool((np.diff(self._rows[self._rows >= 0]) > 0).all())
-        self._activations = np.repeat([layer.flat is not None for layer in layout.layers], np.diff(layout.offsets))
+        self._activations = np.array([bool(layer.flat) for layer in layout.layers], bool).repeat(
+            np.diff(layout.offsets)
+        )
         self._bounds = np.array([layer.flat or (-np.inf, np.inf) for layer in layout.layers]).reshape(-1, 2).T
 
     def read(self, observation: Observation, distinct: int) -> Still:

@@ -42,6 +42,7 @@ _CHANCE_MARGIN = 1.25
 _SIGNIFICANT = 5.0
 _SHARP = 1.75
 _SCATTERED = 1.3
+_PLAIN_DISTANCE = 5.0
 # No group that makes up a tenth of the baseline can have its mean more than three spreads out.
 _UNEXPLAINED = 3.0
 
@@ -92,6 +93,11 @@ class Comparison:
         """The chance that two of the samples are near-identical: about 1/k for the frames of k still cameras."""
         cells = self.evidence.cells.astype(np.float64)
         return max(0.0, float(cells @ (cells - 1)) / max(self.samples * (self.samples - 1), 1) - _CHANCE_LIKENESS)
+
+    @property
+    def narrow(self) -> bool:
+        """Whether the samples are copies of so few that they say little about the traffic."""
+        return self._likeness >= _NARROW_LIKENESS
 
     @cached_property
     def _surprise(self) -> Floats:
@@ -148,22 +154,22 @@ class Comparison:
         ratio[np.minimum(far, self._odd_samples) < PAGE_SAMPLES] = 0.0
         # Narrow traffic can shift a mean by any amount while each sample is ordinary.
         unexplained = min(self.distance or 0.0, self._sharpness(self._surprise).max(initial=0)) > _UNEXPLAINED
-        if (unexplained or self.odd_share >= limits.odd_share) and self._likeness < _NARROW_LIKENESS:
+        if (unexplained or self.odd_share >= limits.odd_share) and not self.narrow:
             ratio = np.maximum(ratio, np.where(self.present >= MEAN_SAMPLES, np.abs(self.shift) / limits.deviation, 0))
         return ratio
 
     def large_drift(self, limits: Limits) -> Drift | None:
         """What is plain enough to be told from the fast window; the worst reading first."""
         readings = []
-        if self.distance and self._likeness < _NARROW_LIKENESS:
-            disorder = self.distance * (self._scatter - 1) / limits.disorder
+        if self.distance and not self.narrow:
+            disorder = self.distance * (self._scatter - 1) / limits.disorder if self._scatter > _SCATTERED else 0.0
             if self.outputs_moved:
                 readings.append(Drift("critical", "odd_share", self.odd_share, self.odd_share / limits.odd_share))
-                readings.append(
-                    Drift("critical", "drift_distance", self.distance, disorder * (self._scatter > _SCATTERED))
-                )
+            # Answers can go wrong in both directions and leave their mean alone.
+            ratio = disorder if self.outputs_moved else disorder / 2
+            readings.append(Drift("critical", "drift_distance", self.distance, ratio))
             sharpness = min(self._sharpness(self._surprise).max() / _SHARP, self.distance)
-            early = max(2 * disorder * (self._scatter > _SCATTERED), sharpness, self.distance / 5)
+            early = max(2 * disorder, sharpness, self.distance / _PLAIN_DISTANCE)
             early = min(early, self.distance / limits.drift_distance)
             readings.append(Drift("warning", "drift_distance", self.distance, float(early)))
         if self._wild_samples >= WARNING_SAMPLES:
@@ -213,7 +219,7 @@ class Comparison:
             moved = self._beyond(own, reference.group_inputs, inputs * variance) > max(0.5, size.max() / 6)
         else:
             # Token ids say little about a text, so a change of topic shows only in the layers.
-            moved = self._same_weights or size[:inputs] @ size[:inputs] > 0.25 + 2 * inputs * variance
+            moved = self._same_weights or float(size[:inputs] @ size[:inputs]) > 0.25 + 2 * inputs * variance
         if moved and inputs:
             found[np.abs(own).argmax()] = True
         return joint[found].tolist()

@@ -132,7 +132,7 @@ class Reference:
         present, whole = None, np.ones(len(rows), bool)
         if absent.any():
             scores[absent] = 0.0
-            present, whole = ~absent, ~absent[:, match.joint].any(1)
+            present, whole = ~absent, absent[:, match.joint].sum(1) == 0
         np.clip(scores, -1e12, 1e12, out=scores)
         far = (scores < self._low[match.known]) | (scores > self._high[match.known])
         clipped = np.clip(scores.astype(np.float32), -CLIP, CLIP)

@@ -69,7 +69,7 @@ class Columns:
 
     def finite(self, observation: Observation) -> np.ndarray:
         """[samples]: whether everything that the model computed for the sample is finite."""
-        return ~observation.sums[self._computed, :, NONFINITE].any(0)
+        return observation.sums[self._computed, :, NONFINITE].sum(0) == 0
 
 
 ENTROPY = Feature("answer", "", "entropy")

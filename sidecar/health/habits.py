@@ -60,15 +60,15 @@ class Habits:
         for layer, resting in zip(layers, dead, strict=True):
             before, tally = lively, self._tallies.get(layer.name) if layer.role == "layer" else None
             if tally is None or len(tally.channels) != layer.channels or not layer.tied:
-                lively, habit = np.full(layer.channels, layer.role == "input"), UNSURE
+                lively, habit = np.zeros(layer.channels, bool), UNSURE
             elif layer.flat:
                 # Repeats count as misses but not as samples, so they can only make a channel less steady.
                 steady = tally.channels <= (1 - _STEADY_SHARE) * tally.distinct
                 lively, habit = steady & (tally.distinct >= FAST_SAMPLES), STEADY
             else:
-                # A pool, a norm or a depthwise convolution is constant wherever the channel before it is silent.
+                # A pool, a batch norm or a depthwise convolution is constant wherever the channel before it is.
                 inherits = len(before) == layer.channels and "Linear" not in layer.kind
-                lively = (tally.channels > 0) & (before if inherits else True)
+                lively = (tally.channels > 0) & (before if inherits else "BatchNorm" not in layer.kind)
                 habit = VARIED if any(kind in layer.kind for kind in ("Linear", "Conv", "Norm")) else UNSURE
             lively[resting[resting < layer.channels]] = False
             habits.append(np.where(lively, habit, UNSURE).astype(np.uint8))

@@ -173,4 +173,7 @@ class Judge:
         reason = coverage.blind
         if not reason and not enough and now - state.last_traffic < patience < state.last_traffic - state.last_progress:
             reason = f"no new sample has been judged for {now - state.last_progress:.0f} s while calls keep coming"
+        forward = state.evidence.get("forward.fast")
+        if not reason and not enough and self._live and self.baseline and forward and forward.samples >= FAST_SAMPLES:
+            reason = "its baseline has too few samples, or none of the layers that are observed"
         return [Finding("blind", "warning", None, messages.blind(reason))] if reason else []

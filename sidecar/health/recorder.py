@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sidecar.health.baseline import GAUGES, Baseline, KnownLayer
-from sidecar.health.features import Feature
+from sidecar.health.features import STATS, Feature
 from sidecar.health.gauges import SEEN, Indices
 from sidecar.health.habits import Habits
 from sidecar.health.profile import Profile, fit_profile
@@ -84,12 +84,14 @@ class Reservoir:
         slots = np.sort(latest_first[np.unique(self._notes["key"][latest_first], return_index=True)[1]])
         rows, notes = self._rows[slots], self._notes[slots]
         counts = (~np.isnan(rows)).sum(0)
-        depth = {(layer.role, layer.name): at for at, layer in enumerate(layers) if layer.tied}
+        depth: dict[tuple[str, str], int] = {
+            (layer.role, layer.name): at for at, layer in enumerate(layers) if layer.tied
+        }
         features = sorted(
             (
                 feature
                 for feature, place in self._places.items()
-                if counts[place] >= MIN_SAMPLES and (feature[:2] in depth or feature.stat[:4] in ("sket", "entr"))
+                if counts[place] >= MIN_SAMPLES and (feature[:2] in depth or feature.stat not in STATS)
             ),
             key=lambda feature: (_ROLES.index(feature.role), depth.get(feature[:2], 0)),
         )

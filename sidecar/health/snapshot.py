@@ -109,7 +109,7 @@ class Snapshot:
             header["gauges"] = Gauges(**joined(header["gauges"], "gauges"))
             header["dead"] = Still(**joined(header["dead"], "dead"))
             header["evidence"] = {
-                name: Evidence(**joined(values, name) | {"odd_keys": frozenset(values["odd_keys"])})
+                name: Evidence(**joined(values | {"odd_keys": frozenset(values["odd_keys"])}, name))
                 for name, values in header["evidence"].items()
             }
             header["bursts"] = tuple(Burst(*burst) for burst in header["bursts"])

@@ -1,5 +1,7 @@
 """The parts of a report that describe, rather than judge."""
 
+from typing import Any
+
 import numpy as np
 
 from sidecar.health import messages
@@ -32,7 +34,15 @@ def layer_tables(view: View, deviation_limit: float) -> dict[str, list[LayerRepo
     tables: dict[str, list[LayerReport]] = {"input": [], "layer": [], "output": []}
     for layer, statistics, dead, nonfinite, *compared in columns:
         # In the order of LayerReport's fields.
-        row = (layer.name, layer.kind, *statistics, layer.channels or None, *dead, *nonfinite, *compared)
+        row: tuple[Any, ...] = (
+            layer.name,
+            layer.kind,
+            *statistics,
+            layer.channels or None,
+            *dead,
+            *nonfinite,
+            *compared,
+        )
         tables[layer.role].append(LayerReport(*row))
     return tables
 

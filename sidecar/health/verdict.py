@@ -19,7 +19,7 @@ from sidecar.records import Finding
 STUCK_SAMPLES = 100
 # A smaller rise is a by-product of a change in scale.
 _SATURATION_RISE = 0.05
-_SQUASHING = re.compile(r"(hard)?(tanh|sigmoid)(_|\(\))*", re.IGNORECASE)
+_SQUASHING = re.compile(r"(tanh|sigmoid)(_|\(\))*", re.IGNORECASE)
 
 
 class Verdict:

@@ -26,7 +26,9 @@ class View:
         self.baseline = baseline
         self.weights_match = baseline.model.fingerprint == model.fingerprint if baseline else None
         self.layers = state.layers
-        self.rows = {(layer.role, layer.name): row for row, layer in enumerate(state.layers)}
+        self.rows: dict[tuple[str, str], int] = {
+            (layer.role, layer.name): row for row, layer in enumerate(state.layers)
+        }
         self.statistics = state.gauges.statistics(state.layers)
         self.seen = state.gauges.table[:, SEEN]
         known = baseline.rows if baseline else {}
@@ -68,7 +70,7 @@ class View:
 
     @cached_property
     def judged(self) -> np.ndarray:
-        return ~np.isnan(self.deviations[0]).all(1)
+        return np.isfinite(self.deviations[0]).sum(1) > 0
 
     @cached_property
     def dead(self) -> Floats:
@@ -88,9 +90,10 @@ class View:
         rows, distinct = still.rows, still.runs[:, 1]
         habits = self.baseline.habits[offsets[self.baseline_rows[rows]] + still.channels]
         needed = np.array([CONSTANT_SAMPLES_HALF if "16" in layer.dtype else CONSTANT_SAMPLES for layer in self.layers])
-        constant = (habits == VARIED) & (distinct >= needed[rows]) & (self.dead < channels)[rows]
+        constant = (habits == VARIED) & (distinct >= needed[rows])
         silent = (habits == STEADY) & (distinct >= SILENT_SAMPLES) & np.isinf(still.levels)
         # A decoding step has one position, where a baseline's sample had many in which to fire.
-        silent &= "forward.fast" in self.state.evidence
-        counts = np.bincount(rows[constant | silent], minlength=len(self.layers))
+        silent &= "forward.fast" in self.state.evidence and not any(comparison.narrow for comparison in self.fast)
+        # A layer that is still throughout had one input, like the query's tower in a retrieval model.
+        counts = np.bincount(rows[(constant | silent) & (self.dead < channels)[rows]], minlength=len(self.layers))
         return np.where(comparable & ~np.isnan(self.dead), counts, np.nan)

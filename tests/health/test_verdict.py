@@ -206,3 +206,26 @@ def test_findings_from_outside_are_ranked_with_the_rest():
     )
     assert traffic.report(findings=[slight]).incident.kind == "saturated"
     assert labels(traffic.report(findings=[gross]).incident) == ("upstream_mismatch", "critical", None, "upstream")
+
+
+def test_a_constant_input_column_is_no_dead_channel():
+    model = nn.Sequential(nn.BatchNorm1d(64), nn.Linear(64, 8)).eval()
+    baseline, _ = offline.record(model, [normal_rows(1000)], Selection())
+    rows = normal_rows(200, seed=2)
+    rows[:, 5] = 0.3
+    report = offline.check(model, baseline, [rows])
+    assert (report.status, report.layers[0].dead_channels, report.layers[0].newly_dead_channels) == ("ok", 1, 0)
+
+
+def test_a_channel_that_rounds_to_a_constant_in_bfloat16_is_not_dead():
+    model = nn.Sequential(nn.Linear(64, 8))
+    model[0].weight.data[0] *= 1e-5
+    model[0].bias.data[0] = 0.1
+    baseline, _ = offline.record(model, [normal_rows(1000)], Selection())
+    report = offline.check(model.bfloat16(), baseline, [normal_rows(200, seed=2)])
+    assert (report.status, report.layers[0].dead_channels) == ("ok", 1)
+
+
+def test_a_server_whose_baseline_can_judge_nothing_is_blind():
+    traffic = Traffic(offline.record(net(), [normal_rows(5)], Selection())[0])
+    assert kinds(traffic.send(128).report()) == ["blind"]

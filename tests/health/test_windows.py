@@ -122,7 +122,7 @@ def test_layers_with_ever_new_names_are_bounded():
         layout = Layout([replace(each, name=f"{each.name}#{step}") for each in observation.layout.layers])
         traffic.judge.add(replace(observation, layout=layout), traffic.now)
     report = traffic.report()
-    assert report.status == "unknown"
+    assert not any(each.judged for each in report.layers)
     assert len(report.layers) + len(report.inputs) + len(report.outputs) == 1024 + 12
 
 
