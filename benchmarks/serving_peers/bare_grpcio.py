@@ -1,9 +1,9 @@
 """grpc.aio with no model, no parsing and an empty answer: the ceiling for any server that is built on it."""
 
-import asyncio
 import sys
 
 import grpc
+import uvloop
 
 
 async def answer(payload, context):
@@ -20,4 +20,4 @@ async def main(address):
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1]))
+    uvloop.run(main(sys.argv[1]))

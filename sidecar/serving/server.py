@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -183,7 +184,12 @@ def _address(host: str, port: int) -> str:
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
     """One for the whole process: grpc.aio has a single completion queue, which several loops would fight over."""
-    loop = asyncio.new_event_loop()
+    if sys.platform == "win32":
+        loop = asyncio.new_event_loop()
+    else:
+        import uvloop  # Each gRPC call takes several turns of the loop, and with it a fifth fewer instructions.
+
+        loop = uvloop.new_event_loop()
     threading.Thread(target=loop.run_forever, name="sidecar-loop", daemon=True).start()
     return loop
 
