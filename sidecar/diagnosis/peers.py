@@ -13,6 +13,10 @@ from sidecar.diagnosis.weights import tensor_of
 from sidecar.records import Finding
 
 PEER_LIMIT, CRITICAL_PEER = 4.5, 6.0
+NORM_PEER_LIMIT = 5.5
+"""Normalisations' weights grow with depth: healthy ViT has one at 4.9 times the median."""
+EXTREME_LIMIT = 3.0
+"""Times the largest of the other blocks' sizes, or over the smallest."""
 NORM_LIMIT = 6.0
 _FEWEST_PEERS = 3
 
@@ -52,13 +56,17 @@ def outliers(graph: Graph) -> list[Outlier]:
             groups.setdefault(key, []).append((node, owner, name, scale))
     found = []
     for group in groups.values():
-        usual = statistics.median(scale for *_, scale in group)
         for node, owner, name, scale in group:
+            others = [size for other, *_, size in group if other is not node]
+            # Of two others, one may be the outlier.
+            usual = statistics.median(others if len(others) > 2 else [*others, scale])
+            size, beyond = ratio(scale, usual), ratio(scale, sorted((min(others or [0]), scale, max(others or [0])))[1])
+            limit = NORM_PEER_LIMIT if node.role == "norm" else PEER_LIMIT
+            apart = fold(size) > limit or (len(others) > 2 and fold(beyond) > EXTREME_LIMIT)
             # BatchNorm's weights differ widely between healthy blocks, and a branch may start at zero.
-            compared = len(group) >= _FEWEST_PEERS and tensor_of(owner, "running_var") is None
-            small_is_fine = node.role == "norm" and node.ends_branch
-            if compared and fold(ratio(scale, usual)) > PEER_LIMIT and not (scale < usual and small_is_fine):
-                found.append(Outlier(node, owner, name, scale, usual, len(group) - 1))
+            compared = len(group) >= _FEWEST_PEERS and tensor_of(owner, "running_var") is None and usual > 0
+            if compared and apart and not (size < 1 and node.role == "norm" and node.ends_branch):
+                found.append(Outlier(node, owner, name, scale, usual, len(others)))
             elif node.role == "norm" and scale > NORM_LIMIT:
                 found.append(Outlier(node, owner, name, scale, 1.0, 0))
     return sorted(found, key=lambda outlier: outlier.node.index)
@@ -96,7 +104,7 @@ def outlier_findings(found: list[Outlier]) -> list[Finding]:
                 "critical" if severe else "warning",
                 node.name,
                 message,
-                fold(size) / (PEER_LIMIT if outlier.peers else NORM_LIMIT),
+                fold(size) / (EXTREME_LIMIT if outlier.peers else NORM_LIMIT),
                 stat,
                 outlier.scale,
                 outlier.usual,

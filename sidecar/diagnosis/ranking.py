@@ -29,6 +29,14 @@ def ranked(findings: Iterable[Finding], graph: Graph) -> list[Finding]:
     exploding = {finding.culprit for finding in findings if finding.kind == "exploding" and finding.culprit}
     grave = exploding & {finding.culprit for finding in findings if finding.kind == "saturated"}
     grave |= {finding.culprit for finding in findings if finding.severity == "critical" and finding.culprit}
+    # An outsized normalisation first shows in the next one.
+    for finding in findings:
+        if (
+            finding.kind == "batchnorm_mismatch"
+            and finding.severity == "critical"
+            and (node := graph.layer(finding.layer))
+        ):
+            grave |= {source.name for source in node.upstream("weighted", "activation", "other", "sum")}
 
     def depth(finding: Finding) -> float:
         node = graph.layer(finding.layer) or graph.layer(finding.culprit)

@@ -122,6 +122,18 @@ def test_batchnorm_tells_stale_statistics_from_scaled_weights(fault, layer):
     assert first(sidecar.diagnose(model, IMAGES)) == ("batchnorm_mismatch", layer)
 
 
+def test_an_outsized_batchnorm_comes_before_the_mismatch_that_it_causes():
+    found = sidecar.diagnose(scaled(fitted_convnet(IMAGES), "1.weight", 8), IMAGES)
+
+    assert (*first(found), found.findings[1].kind) == ("norm_scale", "1", "batchnorm_mismatch")
+
+
+def test_a_layer_far_beyond_close_peers_stands_out_sooner():
+    found = sidecar.diagnose(scaled(transformer(), "blocks.1.attention.out.weight", 3.6), tokens())
+
+    assert (*first(found), found.status) == ("weight_gain", "blocks.1.attention.out", "warning")
+
+
 def test_train_mode_names_the_layer_and_measures_in_eval_mode():
     found = sidecar.diagnose(fitted_convnet(IMAGES).train(), IMAGES)
 
