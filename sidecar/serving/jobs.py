@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sidecar.loading import LoadedModel
-from sidecar.serving.failures import RequestError
+from sidecar.serving.failures import InvalidRequest, RequestError, quoted
 from sidecar.serving.request import Tensors
 from sidecar.serving.signature import Outputs, match_inputs
 from sidecar.serving.tensors import Shape, WireTensor, concatenate, from_torch, to_torch
@@ -41,14 +41,24 @@ class Form:
         first = wires[0].shape
         size_bytes = sum(len(wire.data) for wire in wires)
         has_rows = size_bytes and first and all(wire.shape[:1] == first[:1] for wire in wires)
+        length = 0
         is_text = MASK in loaded.input_names and sources.keys() <= loaded.pad_values.keys()
+        if is_text and all(len(wire.shape) == 2 for wire in wires):
+            # Transformers would stretch a short mask to fit, and answer.
+            for key, wire in zip(sources.values(), wires, strict=True):
+                if wire.shape != first:
+                    other = quoted(next(iter(sources.values())))
+                    raise InvalidRequest(
+                        f"tensor {quoted(key)} is {list(wire.shape)}; expected {list(first)}, as {other}"
+                    )
+            length = first[1]
         return cls(
             sources,
             kind=tuple((name, wire.datatype, len(wire.shape)) for name, wire in zip(sources, wires, strict=True)),
             rows=first[0] if has_rows else 0,
             row_shapes=tuple(wire.shape[1:] for wire in wires),
             size_bytes=size_bytes,
-            length=first[1] if is_text and len(first) == 2 and all(wire.shape == first for wire in wires) else 0,
+            length=length,
         )
 
 

@@ -12,6 +12,10 @@ from sidecar.serving.tensors import Shape, WireTensor, checked_shape, from_raw, 
 
 _Request, _Response = message("ModelInferRequest"), message("ModelInferResponse")
 
+MAX_FIELDS = 2**14
+_SMALL_BYTES = 2**20
+_VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
+
 _FIELDS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -26,9 +30,42 @@ _FIELDS = {
 
 def parse(kind: Any, payload: bytes) -> Any:
     try:
+        if len(payload) > _SMALL_BYTES:
+            _count_fields(kind.DESCRIPTOR, payload, 0, len(payload), 0)
         return kind.FromString(payload)
     except (DecodeError, UnicodeDecodeError):
         raise InvalidRequest(f"the message is not a {kind.DESCRIPTOR.name}") from None
+
+
+def _count_fields(descriptor: Any, payload: bytes, at: int, end: int, count: int) -> int:
+    """Skims a message before it is parsed: a field that takes two bytes to send can take a hundred to hold."""
+    while at < end:
+        if (count := count + 1) > MAX_FIELDS:
+            raise InvalidRequest(f"the message has over {MAX_FIELDS:,} fields; send large tensors packed, or raw")
+        tag, at = _varint(payload, at)
+        number, wire_type = divmod(tag, 8)
+        if wire_type in _FIXED_BYTES:
+            at += _FIXED_BYTES[wire_type]
+        elif wire_type == _VARINT:
+            _, at = _varint(payload, at)
+        elif wire_type == _DELIMITED:
+            size, at = _varint(payload, at)
+            field = descriptor.fields_by_number.get(number) if number < 2**29 else None
+            if field is not None and field.message_type is not None:
+                count = _count_fields(field.message_type, payload, at, min(end, at + size), count)
+            at += size
+        else:
+            raise DecodeError
+    return count
+
+
+def _varint(payload: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for place, byte in enumerate(payload[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            return value, at + place + 1
+    raise DecodeError
 
 
 def decode_request(payload: bytes, limit: int) -> Request:

@@ -80,6 +80,27 @@ def test_a_damaged_message(wire, place, cut, patch):
     assert_decodes_or_refuses(lambda: decode_request(payload[:place] + patch + payload[place + cut :], LIMIT))
 
 
+@settings(max_examples=200)
+@given(wires(), st.integers(0, 100), st.integers(0, 3), st.binary(max_size=12))
+def test_a_damaged_message_that_is_large_enough_to_be_skimmed(wire, place, cut, patch):
+    padding, payload = Message(id="x" * 2**20).SerializeToString(), serialise(wire)
+    assert decode_request(padding + payload, LIMIT).inputs == {"x": wire}
+    place %= len(payload)
+    assert_decodes_or_refuses(lambda: decode_request(padding + payload[:place] + patch + payload[place + cut :], LIMIT))
+
+
+def test_a_message_of_countless_fields_is_refused_unparsed_and_packed_values_are_not_counted():
+    strings = {"bytes_contents": [b""] * 2**20}
+    for payload in (
+        Message(inputs=[{}]).SerializeToString() * 2**20,
+        serialise(WireTensor("BYTES", (1,), []), [], contents=strings),
+    ):
+        with pytest.raises(InvalidRequest, match="over 16,384 fields"):
+            decode_request(payload, LIMIT)
+    packed = serialise(WireTensor("FP32", (2**19,), b""), [], contents={"fp32_contents": [1.0] * 2**19})
+    assert to_torch(decode_request(packed, LIMIT).inputs["x"]).sum() == 2**19
+
+
 @given(st.binary(max_size=60), st.none() | st.text("0123456789-²", max_size=3))
 def test_any_bytes(payload, json_length):
     assert_decodes_or_refuses(lambda: decode_request(payload, LIMIT))

@@ -132,6 +132,8 @@ def test_tokens_outside_the_tables_are_refused_before_the_model_runs(kind):
         for ids in ([[1, 50]], [[-1, 1]]):
             with pytest.raises(InvalidRequest, match="'input_ids' is expected to hold 0 to 49"):
                 served.alone({"input_ids": torch.tensor(ids)})
+        with pytest.raises(InvalidRequest, match=r"'input_ids' is \[1, 5\]; expected \[1, 4\], as 'attention_mask'"):
+            served.alone({"input_ids": torch.ones(1, 5, dtype=torch.long), "attention_mask": torch.ones(1, 4)})
         with pytest.raises(InvalidRequest, match="has 65 tokens; expected at most 64"):
             served.alone({"input_ids": torch.ones(1, 65, dtype=torch.long)})
 
