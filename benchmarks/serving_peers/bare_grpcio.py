@@ -14,6 +14,7 @@ async def main(address):
     server = grpc.aio.server()
     handlers = {"ModelInfer": grpc.unary_unary_rpc_method_handler(answer)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("inference.GRPCInferenceService", handlers)])
+    server.add_registered_method_handlers("inference.GRPCInferenceService", handlers)
     server.add_insecure_port(address)
     await server.start()
     await server.wait_for_termination()

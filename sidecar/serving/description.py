@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from sidecar.loading import LoadedModel
 from sidecar.loading.messages import brief
@@ -148,7 +149,8 @@ def _given_example(loaded: LoadedModel) -> dict[str, Tensor] | None:
 
 def _guesses(loaded: LoadedModel) -> Iterator[dict[str, Tensor]]:
     """Inputs that suit the first layer. They are zeros, which are in range for whatever they index."""
-    if len(loaded.required_inputs) != 1:
+    # A lazy layer would take its size from the guess, for good.
+    if len(loaded.required_inputs) != 1 or any(isinstance(part, LazyModuleMixin) for part in loaded.module.modules()):
         return
     layer, dtype = first_layer(loaded.module), loaded.dtype
     shapes: list[Shape] = []

@@ -23,13 +23,15 @@ for _module in (health_pb2, reflection_pb2):
 
 
 def make_server(settings: Settings) -> grpc.aio.Server:
+    # Calls that the event loop has not reached yet. Past this gRPC cancels them, so it lies well beyond the queue's
+    # own limit, which gives a status that clients know to retry.
+    backlog = 16 * max(settings.max_queue_requests, 1024)
     options = {
         # Or a second server on the same port would start, and silently take half of the connections.
         "grpc.so_reuseport": 0,
         "grpc.max_receive_message_length": settings.max_message_bytes,
-        # Past these, gRPC would cancel calls at random, health checks too. Admission is ModelInfer's business.
-        "grpc.server.max_pending_requests": 100_000,
-        "grpc.server.max_pending_requests_hard_limit": 100_000,
+        "grpc.server.max_pending_requests": backlog,
+        "grpc.server.max_pending_requests_hard_limit": backlog,
         # Clients keep idle connections open with pings, which by default earn them a GOAWAY.
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.min_ping_interval_without_data_ms": 5_000,
@@ -57,6 +59,7 @@ def add_inference(server: grpc.aio.Server, service: Service) -> None:
     }
     handlers = {name: _simple(name, answer) for name, answer in answers.items()} | {"ModelInfer": _infer(service)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+    server.add_registered_method_handlers(SERVICE, handlers)
     reflection.enable_server_reflection([SERVICE, _HEALTH, reflection.SERVICE_NAME], server, POOL)
 
 

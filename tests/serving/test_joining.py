@@ -151,6 +151,19 @@ def test_ordinary_models_are_joined(model, shape):
     assert [len(answer["output"]) for answer in answers] == [1, 2, 3]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model_is_served_and_its_reads_are_seen():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x / 255 if x.max() > 1e9 else x
+
+    for module, passes in ((nn.Linear(4, 2), 1), (Branching(), 2)):
+        with core(torch.jit.script(module)) as served:
+            answers = served.together(requests_of(1, 2))
+            assert served.passes == passes
+        torch.testing.assert_close(answers[1]["output"], module(requests_of(1, 2)[1]))
+
+
 def test_a_time_major_model_is_not_joined():
     with core(nn.GRU(4, 4)) as served:
         served.together([torch.randn(1, 8, 4)] * 2)

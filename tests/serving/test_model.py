@@ -111,6 +111,11 @@ def test_metadata_is_learnt_from_answered_requests():
         assert shown(served.model.description.inputs) == {"input": "FP32 [-1, 6, 4]"}
 
 
+def test_a_lazy_layer_takes_its_size_from_a_request_and_not_from_a_trial():
+    with core(nn.Sequential(nn.LazyLinear(3))) as served:
+        assert served.alone(torch.ones(1, 5))["output"].shape == (1, 3)
+
+
 def test_floats_are_converted_and_other_types_are_refused_by_name():
     model, x = nn.Linear(4, 2), normal_rows(2, 4)
     with core(model) as served:
