@@ -12,6 +12,7 @@ from sidecar.diagnosis.repairs import Workshop, bias_of, weight_factor
 from sidecar.diagnosis.running import reestimate, stale_limit
 from sidecar.diagnosis.subject import Subject, copied
 from sidecar.diagnosis.survey import survey
+from sidecar.diagnosis.trim import trim
 from sidecar.diagnosis.weights import assign, tensor_of
 from sidecar.health import Baseline
 from sidecar.loading import Batch
@@ -20,6 +21,7 @@ from sidecar.records import LayerReport, Report
 # A layer strays when its std is off by this factor, and by this many of the baseline's spreads across samples.
 _FACTOR, _DEVIATION = 1.05, 0.3
 _MOVED_INPUT = 1.0
+_LEFT_TO_TRIM = 1.25
 
 
 def compare(subject: Subject, baseline: Baseline, batches: Iterable[Batch]) -> Report:
@@ -45,6 +47,10 @@ def repair_towards(shop: Workshop, baseline: Baseline, advance: Callable[[int], 
     while _repair_first(shop, baseline, report, least, tried):
         advance(1)
         report = compare(shop.subject, baseline, shop.batches)
+    renewed = {change.layer for change in shop.changes if change.action == "re-estimated"}
+    if renewed and not any(layer.nonfinite for layer in report.layers):
+        graph = survey(shop.subject, shop.batches[:1]).graph
+        trim(shop, baseline, [node for node in graph.having("norm") if node.name in renewed])
 
 
 def _repair_first(
@@ -67,7 +73,8 @@ def _repair_first(
         # What the layer's input is off by is sampling noise that the layer shares, and no fault of its own.
         given = layers.get(node.parents[0].name) if len(node.parents) == 1 and node.role == "weighted" else None
         shared = _size(given) if given and fold(_size(given)) < 1.25 else 1.0
-        off = min(fold(_size(layer)), fold(_size(layer) / shared)) > _FACTOR
+        renewed = (node.name, "statistics") in tried
+        off = min(fold(_size(layer)), fold(_size(layer) / shared)) > (_LEFT_TO_TRIM if renewed else _FACTOR)
         if off and abs(layer.deviation.get("std", 0)) > least and node.scaled_by and (node.name, "scale") not in tried:
             tried.add((node.name, "scale"))
             if _restore_scale(shop, baseline, node, layers, shared):

@@ -1,0 +1,64 @@
+"""Recovering, from a baseline, how a model's running statistics used to differ from the data's own.
+
+Training leaves them a few hundredths of a std off, each channel its own way, and the later layers' means show it
+clearly enough for `check` to tell. So this takes the smallest such offsets that explain what still differs.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from sidecar.diagnosis.graph import Node
+from sidecar.diagnosis.repairs import Workshop
+from sidecar.diagnosis.running import MANY_ROWS, running, set_running
+from sidecar.diagnosis.sample import count, take
+from sidecar.diagnosis.subject import copied
+from sidecar.health import Baseline, Judge
+from sidecar.health.evidence import PRESENT, SCORE, SURPRISE
+from sidecar.health.profile import whitener
+from sidecar.loading import Batch
+from sidecar.probe import Probe, Selection
+from sidecar.records.observation import Floats
+
+# In running stds for a mean, and as a logarithm for a std.
+_USUAL_OFFSET, _LARGEST_OFFSET = 0.05, 0.4
+_MOST_DIRECTIONS, _MOST_OFFSETS, _SLOPE_ROWS = 128, 2048, 128
+
+
+def trim(shop: Workshop, baseline: Baseline, nodes: list[Node]) -> None:
+    """One Gauss-Newton step, with a normal prior on the offsets. It is kept only if it helps."""
+    saved = [[values.clone() for values in running(node)] for node in nodes]
+    sizes, rows = [2 * len(means) for means, _ in saved], count(shop.batches)
+    profile = baseline.profiles.get("forward")
+    if profile is None or rows < MANY_ROWS or not 0 < sum(sizes) <= _MOST_OFFSETS:
+        return
+    probe = Probe(shop.subject.model, Selection(**baseline.selection))
+
+    def apply(offsets: Floats) -> None:
+        for node, (means, variances), part in zip(nodes, saved, torch.from_numpy(offsets).split(sizes), strict=True):
+            shift, stretch = part.to(means).view(2, -1)
+            set_running(node, means + shift * variances.sqrt(), variances * (2 * stretch).exp())
+
+    def measure(offsets: Floats, batches: list[Batch], what: int) -> Floats:
+        apply(offsets)
+        judge = Judge(baseline.model, baseline, live=False)
+        for batch in map(copied, batches):
+            judge.add(probe.observe(batch.args, batch.kwargs)[1], 0.0)
+        sums = judge.snapshot(0.0).evidence["forward.slow"].sums
+        return (sums[what] / np.maximum(sums[PRESENT], 1))[profile.joint]
+
+    none = np.zeros(sum(sizes))
+    drawn = np.random.default_rng(0).standard_normal((len(none), min(len(none), _MOST_DIRECTIONS)))
+    directions = np.linalg.qr(drawn)[0].T * _USUAL_OFFSET * math.sqrt(drawn.shape[0] / drawn.shape[1])
+    first = max(shop.batches, key=lambda batch: batch.rows)
+    few = [take(first, range(min(first.rows, _SLOPE_ROWS)))]
+    start = measure(none, few, SCORE)
+    slopes = np.array([measure(direction, few, SCORE) - start for direction in directions])
+    slopes = slopes @ whitener(profile.covariance, profile.noise)
+    # Surprises allow for each sample's class, so another mix of classes is not mistaken for an offset.
+    before, chance = measure(none, shop.batches, SURPRISE), 1 / rows + 1 / profile.samples
+    offsets = -np.linalg.solve(slopes @ slopes.T + chance * np.eye(len(slopes)), slopes @ before) @ directions
+    small = np.abs(offsets).max() < _LARGEST_OFFSET
+    if not (small and np.linalg.norm(measure(offsets, shop.batches, SURPRISE)) < np.linalg.norm(before)):
+        apply(none)
