@@ -1,13 +1,12 @@
 """`serve --upstream`: the latency that it adds to MLServer, the CPU that replay needs, and what counts as rounding.
 
-python benchmarks/upstream.py latency --mlserver PATH    # the `mlserver` command, in an environment with torch
+python benchmarks/upstream.py latency    # installs MLServer in an environment of its own
 python benchmarks/upstream.py replay
 python benchmarks/upstream.py rounding
 """
 
 import argparse
 import copy
-import json
 import os
 import subprocess
 import sys
@@ -21,6 +20,7 @@ import grpc
 import numpy as np
 import torch
 from detection_subjects import Photos, Subject, Texts
+from serving_peers import launch, models
 from timing import hardware, header, row
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
@@ -31,29 +31,12 @@ from sidecar.serving.protocol import SERVICE, message
 from sidecar.serving.tensors import from_torch
 from sidecar.serving.upstream.child import LocalCopy
 from sidecar.serving.upstream.compare import Comparison, differences
-from tests.deploy.cluster import free_ports
-from tests.models import normal_rows, tanh_net
-from tests.servers import ROOT, serve, wait_until
+from tests.models import normal_rows
+from tests.servers import serve, wait_until
 
 RESNET = "hf:microsoft/resnet-50"
 DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-RUNTIME = """
-import numpy as np, torch
-from mlserver import MLModel
-from mlserver.codecs import NumpyCodec
-from mlserver.types import InferenceResponse
-from models import tanh_net
-
-class Net(MLModel):
-    async def load(self):
-        self.net = tanh_net()
-        return True
-
-    async def predict(self, payload):
-        with torch.no_grad():
-            answer = self.net(torch.tensor(NumpyCodec.decode_input(payload.inputs[0]))).numpy()
-        return InferenceResponse(model_name=self.name, outputs=[NumpyCodec.encode_output("output", answer)])
-"""
+SMALL = f"{models.__file__}:small"
 
 
 def request(model: str, **tensors: torch.Tensor) -> bytes:
@@ -66,16 +49,13 @@ def request(model: str, **tensors: torch.Tensor) -> bytes:
 
 
 @contextmanager
-def mlserver(command: str, folder: Path) -> Iterator[str]:
-    grpc_port, http_port = free_ports(2)
-    settings = {"host": "127.0.0.1", "grpc_port": grpc_port, "http_port": http_port, "metrics_endpoint": None}
-    (folder / "settings.json").write_text(json.dumps(settings | {"parallel_workers": 0, "debug": False}))
-    (folder / "model-settings.json").write_text(json.dumps({"name": "net", "implementation": "runtime.Net"}))
-    (folder / "runtime.py").write_text(RUNTIME)
-    env = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    with subprocess.Popen([command, "start", folder], cwd=folder, env=env, stdout=subprocess.DEVNULL) as process:
+def mlserver(peers: Path, folder: Path) -> Iterator[str]:
+    launch.prepare("mlserver", peers)
+    peer = launch.Launch("mlserver", "small", "", peers, folder)
+    env, quiet = os.environ | peer.environment, subprocess.DEVNULL
+    with subprocess.Popen(peer.command, cwd=folder, env=env, stdout=quiet, stderr=quiet) as process:
         try:
-            yield f"127.0.0.1:{grpc_port}"
+            yield f"127.0.0.1:{peer.port}"
         finally:
             process.kill()
 
@@ -83,15 +63,13 @@ def mlserver(command: str, folder: Path) -> Iterator[str]:
 def latency(options: argparse.Namespace) -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        sidecar.Baseline.record(tanh_net(), [normal_rows(2000)]).save(folder / "baseline")
-        address = stack.enter_context(mlserver(options.mlserver, folder))
-        front = stack.enter_context(
-            serve("tests.models:tanh_net", "--upstream", address, "--baseline", folder / "baseline")
-        )
+        sidecar.Baseline.record(models.small().eval(), [normal_rows(2000)]).save(folder / "baseline")
+        address = stack.enter_context(mlserver(options.peers.resolve(), folder))
+        front = stack.enter_context(serve(SMALL, "--upstream", address, "--baseline", folder / "baseline"))
         wait_until(lambda: front.metric("sidecar_ready"))
         channels = [stack.enter_context(grpc.insecure_channel(place)) for place in (address, front.grpc_address)]
         direct, proxied = (channel.unary_unary(f"/{SERVICE}/ModelInfer") for channel in channels)
-        wait_until(lambda: not direct.future(request("net", x=normal_rows(1))).exception())
+        wait_until(lambda: not direct.future(request("net", input=normal_rows(1))).exception())
 
         refusals = [call.future(request("absent", x=normal_rows(1))) for call in (direct, proxied)]
         assert len({(refusal.code(), refusal.details()) for refusal in refusals}) == 1
@@ -99,7 +77,7 @@ def latency(options: argparse.Namespace) -> None:
         for rows, calls in ((1, options.calls), (1024, options.calls // 10)):
             times = np.zeros((calls, 2))
             for number in range(calls):
-                payload, replies = request("net", x=normal_rows(rows, seed=number)), set()
+                payload, replies = request("net", input=normal_rows(rows, seed=number)), set()
                 # In turn, and in both orders, so that neither is favoured by what ran before it.
                 for which in (number % 2, 1 - number % 2):
                     started = time.perf_counter()
@@ -113,15 +91,15 @@ def latency(options: argparse.Namespace) -> None:
         replays, error = (front.metric(f"sidecar_upstream_{name}") for name in ("replays_total", "relative_error"))
         print(f"\n{replays:.0f} replays, relative error {error:g}, status {front.report()['status']}")
 
-        with serve("tests.models:tanh_net", "--upstream", address, "--weights", other_weights(folder)) as wrong:
+        with serve(SMALL, "--upstream", address, "--weights", other_weights(folder)) as wrong:
             wrong.name = "net"
             for seed in range(16):
-                wrong.infer(x=normal_rows(4, seed=seed).numpy())
+                wrong.infer(input=normal_rows(4, seed=seed).numpy())
             print("With other weights in the local copy:", wait_until(lambda: wrong.report()["incident"])["message"])
 
 
 def other_weights(folder: Path) -> Path:
-    torch.save(tanh_net(weight_std=0.11).state_dict(), folder / "other.pt")
+    torch.save({name: 1.1 * weight for name, weight in models.small().state_dict().items()}, folder / "other.pt")
     return folder / "other.pt"
 
 
@@ -130,7 +108,7 @@ def replay(options: argparse.Namespace) -> None:
     tokens = torch.randint(1000, 20_000, (1, 128))
     header("model, one row to a request", "CPU for a replay", "cores by default")
     for title, spec, inputs in (
-        ("ten Linear + Tanh blocks", "tests.models:tanh_net", {"x": normal_rows(1)}),
+        ("ten Linear + Tanh blocks", SMALL, {"input": normal_rows(1)}),
         ("DistilBERT, 128 tokens", DISTILBERT, {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}),
         ("ResNet-50, 224 x 224", RESNET, {"pixel_values": torch.randn(1, 3, 224, 224)}),
     ):
@@ -185,7 +163,7 @@ def rounding(_: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=["latency", "replay", "rounding"])
-    parser.add_argument("--mlserver", default="mlserver", metavar="PATH")
+    parser.add_argument("--peers", type=Path, default=Path.home() / ".cache" / "sidecar-peers")
     parser.add_argument("--calls", type=int, default=10_000)
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
