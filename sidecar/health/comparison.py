@@ -162,7 +162,9 @@ class Comparison:
         """What is plain enough to be told from the fast window; the worst reading first."""
         readings = []
         if self.distance and not self.narrow:
-            disorder = self.distance * (self._scatter - 1) / limits.disorder if self._scatter > _SCATTERED else 0.0
+            # A baseline of under 500 samples knows little about how widely its rarer classes scatter.
+            scatter = self._scatter / max(1.0, 0.9 + 50 / self.profile.samples)
+            disorder = self.distance * (scatter - 1) / limits.disorder if scatter > _SCATTERED else 0.0
             if self.outputs_moved:
                 readings.append(Drift("critical", "odd_share", self.odd_share, self.odd_share / limits.odd_share))
             # Answers can go wrong in both directions and leave their mean alone.
