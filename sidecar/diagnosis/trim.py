@@ -23,11 +23,11 @@ from sidecar.records.observation import Floats
 
 # In running stds for a mean, and as a logarithm for a std.
 _USUAL_OFFSET, _LARGEST_OFFSET = 0.05, 0.4
-_MOST_DIRECTIONS, _MOST_OFFSETS, _SLOPE_ROWS = 128, 2048, 128
+_MOST_DIRECTIONS, _MOST_OFFSETS, _SLOPE_ROWS, _STEPS = 128, 2048, 128, 3
 
 
 def trim(shop: Workshop, baseline: Baseline, nodes: list[Node]) -> None:
-    """One Gauss-Newton step, with a normal prior on the offsets. It is kept only if it helps."""
+    """Gauss-Newton steps, with a normal prior on the offsets. Each is kept only if it helps."""
     saved = [[values.clone() for values in running(node)] for node in nodes]
     sizes, rows = [2 * len(means) for means, _ in saved], count(shop.batches)
     profile = baseline.profiles.get("forward")
@@ -57,8 +57,14 @@ def trim(shop: Workshop, baseline: Baseline, nodes: list[Node]) -> None:
     slopes = np.array([measure(direction, few, SCORE) - start for direction in directions])
     slopes = slopes @ whitener(profile.covariance, profile.noise)
     # Surprises allow for each sample's class, so another mix of classes is not mistaken for an offset.
-    before, chance = measure(none, shop.batches, SURPRISE), 1 / rows + 1 / profile.samples
-    offsets = -np.linalg.solve(slopes @ slopes.T + chance * np.eye(len(slopes)), slopes @ before) @ directions
-    small = np.abs(offsets).max() < _LARGEST_OFFSET
-    if not (small and np.linalg.norm(measure(offsets, shop.batches, SURPRISE)) < np.linalg.norm(before)):
-        apply(none)
+    left, amounts = measure(none, shop.batches, SURPRISE), np.zeros(len(slopes))
+    curvature = slopes @ slopes.T + (1 / rows + 1 / profile.samples) * np.eye(len(slopes))
+    for _ in range(_STEPS):
+        better = np.linalg.solve(curvature, slopes @ (amounts @ slopes - left))
+        if np.abs(better @ directions).max() > _LARGEST_OFFSET:
+            break
+        after = measure(better @ directions, shop.batches, SURPRISE)
+        if not np.linalg.norm(after) < np.linalg.norm(left):
+            break
+        left, amounts = after, better
+    apply(amounts @ directions)
