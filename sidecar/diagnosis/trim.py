@@ -57,7 +57,8 @@ def trim(shop: Workshop, baseline: Baseline, nodes: list[Node]) -> None:
     slopes = np.array([measure(direction, few, SCORE) - start for direction in directions])
     slopes = slopes @ whitener(profile.covariance, profile.noise)
     # Surprises allow for each sample's class, so another mix of classes is not mistaken for an offset.
-    left, amounts = measure(none, shop.batches, SURPRISE), np.zeros(len(slopes))
+    left = measure(none, shop.batches, SURPRISE)
+    amounts: np.ndarray = np.zeros(len(slopes))
     curvature = slopes @ slopes.T + (1 / rows + 1 / profile.samples) * np.eye(len(slopes))
     for _ in range(_STEPS):
         better = np.linalg.solve(curvature, slopes @ (amounts @ slopes - left))
