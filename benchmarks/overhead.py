@@ -2,8 +2,10 @@
 
 python benchmarks/overhead.py [--device cuda] [--models mlp,resnet] [--seconds 3]
 
-The weights are random, so nothing is downloaded. The four variants take turns on one model, and each figure is the
-median of the rounds' ratios to the bare model. The monitor's times include folding its results into the windows.
+The weights are random, so nothing is downloaded. The variants take turns on one model, and each figure is the median
+of the rounds' ratios to the bare model. The monitor's times include folding its results into the windows. A default
+monitor observes too few calls to time directly, so its cost is given in two parts: an unsampled call, and the share
+of calls that the real sampler picks at the measured cost, times what an observed call adds.
 """
 
 import argparse
@@ -79,19 +81,41 @@ def plain_hooks(sites, results):
         handle.remove()
 
 
-def detached_monitor(model, baseline, **options):
-    """A monitor, and a context in which it is attached. It lives across rounds, so that its sampler settles."""
-    monitor = sidecar.watch(model, baseline, registry=None, **options)
-    monitor._reattach = lambda: None
-    links.detach([monitor._observer])
+class Watched:
+    """A context in which a monitor is attached. The monitor lives across rounds, and its time passes only inside."""
 
-    @contextmanager
-    def attached():
-        links.attach([monitor._observer])
-        yield
-        links.detach([monitor._observer])
+    def __init__(self, model, baseline, sample_rate):
+        self.monitor = sidecar.watch(model, baseline, registry=None, sample_rate=sample_rate)
+        self.monitor._reattach = lambda: None
+        self.observer, self.spent, self.entered = self.monitor._observer, 0.0, None
+        self.observer.sampler = sampler.Sampler(sample_rate, 30, self.clock)
+        links.detach([self.observer])
 
-    return monitor, attached
+    def clock(self):
+        return self.spent + (perf_counter() - self.entered if self.entered else 0)
+
+    def __enter__(self):
+        links.attach([self.observer])
+        self.entered = perf_counter()
+
+    def __exit__(self, *_):
+        self.monitor._catch_up(wait=True)
+        self.spent, self.entered = self.clock(), None
+        links.detach([self.observer])
+
+
+def steady_share(call_seconds, cost_seconds, rows):
+    """The share of calls that the default sampler observes at full load, on a simulated clock."""
+    now, calls, chosen = 0.0, min(300_000, int(900 / call_seconds)), []
+    steady = sampler.Sampler(None, 30, lambda: now)
+    steady.count(sampler.START_SAMPLES)
+    for _ in range(calls):
+        chosen.append(steady.due())
+        now += call_seconds + cost_seconds * chosen[-1]
+        if chosen[-1]:
+            steady.count(rows)
+            steady.charge(cost_seconds, call_seconds)
+    return statistics.fmean(chosen[calls // 3 :])
 
 
 def measure(name, model, make_batch, rows, dtype, device, seconds):
@@ -99,54 +123,39 @@ def measure(name, model, make_batch, rows, dtype, device, seconds):
         return {key: x.to(device, dtype if x.is_floating_point() else None) for key, x in make_batch(rows).items()}
 
     batch, sites = new_batch(rows), {}
-    call = caller(name, model, batch)
+    call, steps = caller(name, model, batch), DECODING_STEPS if name == "decoding" else 1
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     trace(model, (), batch, lambda site, *_: sites.update({site.module: site} if site.module else {}))
-    baseline = sidecar.Baseline.record(model, [new_batch(4) for _ in range(2)] if name != "mlp" else [new_batch(500)])
-    every, on_every = detached_monitor(model, baseline, sample_rate=1.0)
-    # It is attached for a quarter of the time, so its window is stretched to hold the same number of calls.
-    default, on_default = detached_monitor(model, baseline, window=30.0 * 4)
-    variants = [
-        (nullcontext, None),
-        (lambda: plain_hooks(sites.values(), {}), None),
-        (on_every, every),
-        (on_default, default),
-    ]
+    baseline = sidecar.Baseline.record(model, [new_batch(500 if name == "mlp" else 1)])
+    every, unsampled = Watched(model, baseline, 1), Watched(model, baseline, 0)
 
-    def run(variant, calls):
-        context, monitor = variant
-        with context():
-            wait()
-            started = perf_counter()
+    def run(context, calls):
+        wait()
+        started = perf_counter()
+        with context:
             for _ in range(calls):
                 call()
                 wait()  # as a server does, for its reply
-            if monitor:
-                monitor._catch_up(wait=True)
-            return (perf_counter() - started) / calls
+        return (perf_counter() - started) / calls
 
-    for variant in variants * 2:
-        run(variant, 1)
-        finish_compiling(device)
-    # Steady load: the samples that a new deployment gets for free are used up.
-    default._observer.sampler.count(sampler.START_SAMPLES)
-    run(variants[3], 2)
-    bare = run(variants[0], 1)
-    calls = max(1, int(0.05 / bare))
-    rounds, deadline, before = [], perf_counter() + seconds, default.report()
-    while len(rounds) < 5 or perf_counter() < deadline:
-        order = [(len(rounds) + step) % 4 for step in range(4)]
-        times = {index: run(variants[index], calls) for index in order}
-        rounds.append([times[index] for index in range(4)])
-    after = default.report()
-    assert every.report().monitor_errors == after.monitor_errors == 0
-    every.close()
-    default.close()
+    for _ in range(2 if device == "cuda" or name == "mlp" else 1):
+        run(every, 1), run(unsampled, 1), finish_compiling(device)
+    calls = max(1, int(0.05 / run(nullcontext(), 1)))
+    plain = min(run(plain_hooks(sites.values(), {}), max(1, calls // 4)) for _ in range(2))
+    variants, rounds = [nullcontext(), every, unsampled], []
+    deadline, before = perf_counter() + seconds, every.monitor.report()
+    while len(rounds) < 3 or perf_counter() < deadline:
+        times = {index % 3: run(variants[index % 3], calls) for index in range(len(rounds), len(rounds) + 3)}
+        rounds.append([times[index] for index in range(3)])
+    after = every.monitor.report()
+    assert after.monitor_errors == unsampled.monitor.report().monitor_errors == 0
+    every.monitor.close(), unsampled.monitor.close()
+
     bare = statistics.median(times[0] for times in rounds)
-    added = [statistics.median(times[index] / times[0] - 1 for times in rounds) for index in (1, 2, 3)]
-    share = (after.observed_samples - before.observed_samples) / rows / (after.calls - before.calls)
-    own = (after.monitor_seconds - before.monitor_seconds) / (bare * calls * len(rounds))
-    return bare / (DECODING_STEPS if name == "decoding" else 1), *added, share, own
+    observed, passed = (statistics.median(times[index] / times[0] - 1 for times in rounds) for index in (1, 2))
+    own = (after.monitor_seconds - before.monitor_seconds) / (after.calls - before.calls)
+    share = steady_share(bare / steps, own, rows)
+    return bare / steps, plain / bare - 1, observed, own * steps / bare, passed, share, share * observed
 
 
 def finish_compiling(device):
@@ -158,9 +167,8 @@ def finish_compiling(device):
 
 def main(device, names, seconds, dtypes=("float32", "bfloat16")):
     print(hardware(device), "\n")
-    header(
-        "model", "batch", "dtype", "bare, ms", "plain hooks", "every batch", "default", "calls observed", "own count"
-    )
+    every, default = ("every batch", "by its own count"), ("an unsampled call", "default: calls observed", "they add")
+    header("model", "batch", "dtype", "bare, ms", "plain hooks", *every, *default)
     for name in names:
         with torch.device(device):
             model, make_batch = MODELS[name]()

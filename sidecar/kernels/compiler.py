@@ -15,7 +15,7 @@ log = logging.getLogger("sidecar")
 class Compiler(Generic[Key, Kernel]):
     def __init__(self, build: Callable[[Key], Kernel]) -> None:
         self._build = build
-        self._ready: dict[Key, Kernel] = {}
+        self.ready: dict[Key, Kernel] = {}
         self._start()
         os.register_at_fork(before=self.finish, after_in_child=self._start)
 
@@ -25,13 +25,13 @@ class Compiler(Generic[Key, Kernel]):
 
     def get(self, key: Key, wait: bool = False) -> Kernel | None:
         """The kernel, or None while it compiles, and if it cannot be compiled."""
-        if (kernel := self._ready.get(key)) is not None:
+        if (kernel := self.ready.get(key)) is not None:
             return kernel
         if key not in self._jobs:
             self._jobs[key] = self._thread.submit(self._compile, key)
         if wait:
             self._jobs[key].result()
-        return self._ready.get(key)
+        return self.ready.get(key)
 
     def finish(self) -> None:
         """Wait for every kernel that has been asked for."""
@@ -40,6 +40,6 @@ class Compiler(Generic[Key, Kernel]):
 
     def _compile(self, key: Key) -> None:
         try:
-            self._ready[key] = self._build(key)
+            self.ready[key] = self._build(key)
         except Exception as error:
             log.warning("cannot compile the kernel for %s, so slower torch operations stand in: %s", key, error)

@@ -64,17 +64,14 @@ class CpuSheet(Sheet):
         return np.zeros(shape)
 
     def _fused(self, row: int, slot: int, tensor: Tensor, view: View, mask: Tensor | None, flat: Flat) -> bool:
-        kernels = cpu.compiler.get(tensor.dtype, self.wait)
+        dtype = tensor.dtype
+        kernels = cpu.compiler.ready.get(dtype) or cpu.compiler.get(dtype, self.wait)
         if kernels is None:
             return False
-        if not cpu.fits(view, mask is not None):
-            tensor = view.apply(tensor).transpose(1, 2).contiguous().transpose(1, 2)
-            view = View.of(tensor)
-        low, high = flat or (0.0, 0.0)
-        keep = 0 if mask is None else mask.data_ptr()
-        return kernels.reduce(
-            0, tensor.data_ptr(), *view, keep, flat is not None, low, high, self.sums, row, self.channels, slot
-        )
+        if (reduce := cpu.bind(kernels[0], view, flat, mask is not None)) is None:
+            dense = view.apply(tensor).transpose(1, 2).contiguous().transpose(1, 2)
+            return self._fused(row, slot, dense, View.of(dense), mask, flat)
+        return reduce(tensor.data_ptr(), 0 if mask is None else mask.data_ptr(), self.sums, row, self.channels, slot)
 
 
 _SHEETS: dict[str, type[Sheet]] = {"cpu": CpuSheet}

@@ -32,10 +32,10 @@ class Ledger:
     def fold(self) -> None:
         """Take in the results that are ready. One thread at a time."""
         observer, now = self._observer, time()
-        if (observer.calls, observer.observed_calls) != self._counts[-1][1:]:
+        if (observer.sampler.calls, observer.observed_calls) != self._counts[-1][1:]:
             self.judge.note_traffic(now)
             self.changed = now
-            self._counts.append((now, observer.calls, observer.observed_calls))
+            self._counts.append((now, observer.sampler.calls, observer.observed_calls))
             while self._counts[1][0] < now - _RATIO_SECONDS:
                 self._counts.popleft()
         for _ in range(len(observer.bad_replies)):
@@ -62,7 +62,7 @@ class Ledger:
             cost, model = cost + spent, model + own
         self.seconds += cost
         self.changed = time()
-        self._observer.sampler.charge(cost, model)
+        self._observer.sampler.charge(cost, model, len(group))
 
     def _costs(self, pending: Pending) -> tuple[float, float]:
         """Seconds that went to observing a call, and to the model. Host and device overlap: the slower counts."""

@@ -27,8 +27,9 @@ from sidecar.records import Coverage, Finding, Report
 
 PathLike = str | os.PathLike[str]
 
-_TICK_SECONDS = 0.25
-_PUBLISH_SECONDS = 1.0
+# Folding has a fixed cost of a millisecond or two, so it waits this long for more, unless a report is asked for.
+_TICK_SECONDS = 1.0
+_PUBLISH_SECONDS = 0.9
 _open: "weakref.WeakSet[Monitor]" = weakref.WeakSet()
 
 
@@ -220,7 +221,7 @@ class Monitor:
         return Share(self._ledger.judge.snapshot(now), self._totals(), self.coverage(), self._outside_findings())
 
     def _totals(self) -> dict[str, float]:
-        calls, errors = self._observer.calls, self._probe.errors
+        calls, errors = self._observer.sampler.calls, self._probe.errors
         return {"calls": calls, "monitor_seconds": self._ledger.seconds, "monitor_errors": errors}
 
     def _outside_findings(self) -> tuple[Finding, ...]:

@@ -57,7 +57,7 @@ class Observer(Link):
         self.bad_replies: deque[Nonfinite] = deque(maxlen=1 << 14)
         self.wake = threading.Event()
         self.started = False
-        self.calls = self.observed_calls = self.backlog_bytes = 0
+        self.observed_calls = self.backlog_bytes = 0
         self._unrepeatable_until = 0.0
         self._next_trace = {True: 0.0, False: 0.0}
         self._suspects: deque[BadReply] = deque(maxlen=64)
@@ -77,7 +77,6 @@ class Observer(Link):
                 return call(*args, **kwargs)
             if not self.started:
                 self._start()
-            self.calls += 1
             if not self.sampler.due():
                 return self._guarded(call(*args, **kwargs), args, kwargs)
             output = self._observed(call, args, kwargs)

@@ -9,6 +9,9 @@ from time import monotonic
 BUDGET = 0.005
 FLOOR_SAMPLES = 128
 """Observed in each fast window whatever they cost, so that light traffic is seen in full."""
+# A model that is busy for over half of the time has none to spare. It gets only enough to page a gross fault.
+BUSY_FLOOR_SAMPLES = 16
+_BUSY_SHARE, _BUSY_SECONDS = 0.5, 2.0
 # A new deployment is watched closely until it can be judged, or until that has cost this much.
 START_SAMPLES, START_SECONDS = 2048, 0.25
 _MEMORY = 0.8
@@ -25,10 +28,12 @@ class Sampler:
         self._random = random.Random()  # not the global one, which belongs to the caller
         self._floor_time = math.inf if self._fixed else -math.inf
         self._cost = self._model = self._spent = 0.0
-        self._samples = self._forced = 0
+        self.calls = self._samples = self._forced = 0
+        self._floor, self._observed_calls, self._mark = FLOOR_SAMPLES, 0.0, (clock(), 0)
         self._countdown = self._gap()
 
     def due(self) -> bool:
+        self.calls += 1
         self._countdown -= 1
         if self._countdown > 0 and self._clock() < self._floor_time:
             return False
@@ -41,14 +46,21 @@ class Sampler:
         self._samples += samples
         if not self._fixed:
             now = self._clock()
-            paid_until = max(self._floor_time, now - self._window) + self._window * samples / FLOOR_SAMPLES
-            self._floor_time = min(paid_until, now + self._window * min(1, samples / FLOOR_SAMPLES))
+            lasts = self._window * min(1, samples / self._floor)
+            unused = self._window if self._floor == FLOOR_SAMPLES else 0
+            self._floor_time = min(max(self._floor_time, now - unused), now) + lasts
 
-    def charge(self, cost_seconds: float, model_seconds: float) -> None:
+    def charge(self, cost_seconds: float, model_seconds: float, calls: int = 1) -> None:
         """Note what observing some calls cost, and what the model itself spent on them."""
         self._spent += cost_seconds
         self._cost = _MEMORY * self._cost + cost_seconds
         self._model = _MEMORY * self._model + model_seconds
+        self._observed_calls = _MEMORY * self._observed_calls + calls
+        now, (then, calls_then) = self._clock(), self._mark
+        if now - then >= _BUSY_SECONDS:
+            busy = (self.calls - calls_then) * self._model / self._observed_calls / (now - then)
+            self._floor = BUSY_FLOOR_SAMPLES if busy > _BUSY_SHARE and self._samples >= FLOOR_SAMPLES else FLOOR_SAMPLES
+            self._mark = now, self.calls
         if not self._fixed and self._cost and (self._samples >= START_SAMPLES or self._spent >= START_SECONDS):
             self.rate = min(1.0, BUDGET * self._model / self._cost)
             self._countdown = self._gap()

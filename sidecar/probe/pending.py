@@ -4,7 +4,6 @@ import itertools
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 
 import numpy as np
 
@@ -46,7 +45,7 @@ class Pending:
         buffers = [buffer for sheet in recording.sheets.values() for buffer in (sheet.sums, sheet.channels)]
         self.download = Download([*self.summaries.done.values(), *buffers])
         self.summaries.done = {}
-        self.size = 8 * (3 * shape.slots + 7 * shape.rows * self.samples) + (40_000 if self.summaries.jobs else 0)
+        self.size = 8 * (3 * shape.slots + 7 * shape.rows * self.samples) + self.summaries.size
         """About how many bytes it holds."""
 
     def ready(self) -> bool:
@@ -66,20 +65,18 @@ class Pending:
         rows, slots = self.shape.rows, self.shape.slots
         if len(buffers) == 2:
             return buffers[0][:rows], buffers[1][:, :slots], named
-        # Each device filled some of the rows.
-        sums, channels = np.zeros((rows, *buffers[0].shape[1:])), np.zeros((3, slots))
-        channels[LOW], channels[HIGH] = np.inf, -np.inf
-        for part, ranges in zip(buffers[::2], buffers[1::2], strict=True):
+        # Each device filled some of the rows and slots.
+        sums, ranges = np.zeros((rows, *buffers[0].shape[1:])), np.zeros((len(buffers) // 2, 3, slots))
+        ranges[:, LOW], ranges[:, HIGH] = np.inf, -np.inf
+        for part, filled, target in zip(buffers[::2], buffers[1::2], ranges, strict=True):
             sums[: len(part)] += part[:rows]
-            _merge_channels(channels[:, : ranges.shape[1]], ranges[:, :slots])
-        return sums, channels, named
+            target[:, : filled.shape[1]] = filled[:, :slots]
+        return sums, _merge_channels(ranges), named
 
 
-def _merge_channels(total: np.ndarray, part: np.ndarray) -> np.ndarray:
-    np.minimum(total[LOW], part[LOW], out=total[LOW])
-    np.maximum(total[HIGH], part[HIGH], out=total[HIGH])
-    total[FIRED] += part[FIRED]
-    return total
+def _merge_channels(ranges: np.ndarray) -> np.ndarray:
+    """[parts, 3, slots] -> [3, slots]"""
+    return np.stack([ranges[:, LOW].min(0), ranges[:, HIGH].max(0), ranges[:, FIRED].sum(0)])
 
 
 def join(calls: Sequence[Pending]) -> Observation:
@@ -87,7 +84,7 @@ def join(calls: Sequence[Pending]) -> Observation:
     first, shape = calls[0], calls[0].shape
     raws, ranges, named = zip(*(call.results() for call in calls), strict=True)
     sums = centre(np.concatenate(raws, 1, dtype=np.float64), shape.maskable)
-    channels = reduce(_merge_channels, ranges[1:], ranges[0].astype(np.float64))
+    channels = np.asarray(ranges[0] if len(calls) == 1 else _merge_channels(np.array(ranges)), np.float64)
     if not shape.watched.all():
         sums, channels = sums[shape.watched], channels[:, shape.watched_slots]
     if first.true_samples is not None:

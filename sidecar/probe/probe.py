@@ -159,14 +159,14 @@ class Probe:
             if (parsed := Call(self._signature, args, kwargs)).samples:
                 timed = self.device.type == "cuda" and started >= self._next_timing
                 self._next_timing = started + _DEVICE_TIMING_SECONDS if timed else self._next_timing
-                recording = Recording(self._catalog, parsed, self._capacity, self.fail, wait=wait, timed=timed)
+                recording = Recording(self._catalog, parsed, self._capacity, wait=wait, timed=timed)
                 recording.begin()
         except Exception as error:
             self.fail(error)
             recording = None
         if recording is None:
             return call(*args, **kwargs), None
-        run = Pass(self._catalog, recording, on_padding=recording.call.adopt_padding, **options)
+        run = Pass(self._catalog, recording.take, on_padding=recording.call.adopt_padding, **options)
         recording.seconds += perf_counter() - started
         output = taps.run(run, call, args, kwargs)
         started = perf_counter()
@@ -186,8 +186,11 @@ class Probe:
             self._unreadable.update(run.unreadable + recording.unreadable)
         self._passes += 1
         plans = recording.plans
-        if not plans:
+        if recording.error:
+            self.fail(recording.error)
+        elif not plans:
             self.go_blind("its calls have no tensor that can be read")
+        if not plans:
             return None
         layers = [plan.layer for plan in plans]
         key = tuple(map(id, layers))

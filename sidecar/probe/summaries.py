@@ -13,7 +13,8 @@ from sidecar.probe.sketch import sketch
 
 # On the CPU, starting a dozen torch operations costs more than a small model does. So tensors up to this size
 # are copied, and summarised later together with those of other calls.
-_DEFERRED_ELEMENTS = 1 << 13
+_DEFERRED_ELEMENTS = 1 << 14
+_TENSOR_BYTES = 2000
 _HASH_WIDTH = 8191
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -27,13 +28,15 @@ class _Job(NamedTuple):
 class Summaries:
     """Named [samples, ...] results. Each function takes one option, then tensors whose first axis is the samples."""
 
-    __slots__ = ("_copies", "done", "jobs", "shape")
+    __slots__ = ("_copies", "done", "jobs", "shape", "size")
 
     def __init__(self) -> None:
         self.done: dict[str, Tensor] = {}
         self.jobs: dict[str, _Job] = {}
         self.shape: list[Any] = []
         """Equal for calls whose summaries can be joined."""
+        self.size = 0
+        """Bytes held in copies."""
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def add(self, name: str, function: Callable[..., Tensor | None], option: Any, *tensors: Tensor | None) -> None:
@@ -53,9 +56,11 @@ class Summaries:
         self._copies.clear()
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        if id(tensor) not in self._copies:
-            self._copies[id(tensor)] = tensor, (tensor.detach() if tensor.requires_grad else tensor).clone()
-        return self._copies[id(tensor)][1]
+        known = self._copies.get(id(tensor))
+        if known is None:
+            known = self._copies[id(tensor)] = tensor, (tensor.detach() if tensor.requires_grad else tensor).clone()
+            self.size += tensor.nbytes + _TENSOR_BYTES
+        return known[1]
 
 
 def run_deferred(calls: Sequence[Summaries]) -> dict[str, np.ndarray]:

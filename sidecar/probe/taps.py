@@ -10,6 +10,7 @@ from torch import Tensor, jit, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
+from sidecar.kernels.contract import DTYPES
 from sidecar.probe import graph, kinds, links
 from sidecar.probe.shadow import FUSED, Unrepeatable, clean_name, draws_in_training, is_compiled
 from sidecar.probe.sites import Catalog, Point, Scope, Site
@@ -83,11 +84,12 @@ class Pass(TorchFunctionMode):
             self.__exit__(None, None, None)
 
     def emit(self, point: Point, inputs: tuple[Any, ...], output: Any) -> Any:
-        call = self.calls[point] = self.calls.get(point, -1) + 1
-        site = point.sites[call] if call < len(point.sites) else self.catalog.site(point, call)
+        calls, sites = self.calls, point.sites
+        call = calls[point] = calls[point] + 1 if point in calls else 0
+        site = sites[call] if call < len(sites) else self.catalog.site(point, call)
         if site is None:
             return output
-        tensor = output if type(output) is Tensor and output.is_floating_point() else main_tensor(output)
+        tensor = output if type(output) is Tensor and output.dtype in DTYPES else main_tensor(output)
         if tensor is None:
             self.unreadable += [site.name] * site.watched
             return output

@@ -57,7 +57,7 @@ def test_new_shapes_compile_nothing(cuda):
         assert_matches_float64(cuda.CudaSheet, x, torch.rand(samples, length, device="cuda") < 0.8, RELU)
 
     check(3, 5)
-    compiled = len(cuda.compiler._ready)
+    compiled = len(cuda.compiler.ready)
     for samples, length in [(1, 2), (1, 16), (16, 17), (7, 333), (64, 64)]:
         check(samples, length)
-    assert len(cuda.compiler._ready) == compiled > 0
+    assert len(cuda.compiler.ready) == compiled > 0

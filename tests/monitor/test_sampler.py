@@ -35,9 +35,15 @@ def test_light_traffic_is_observed_in_full_whatever_it_costs():
 
 
 @pytest.mark.parametrize("rows", [1, 8])
-def test_a_costly_model_still_gets_128_samples_a_window(rows):
-    chosen = simulate(None, 33_000, 0.01, 1, 0.01, rows)[3000:]
-    assert sum(chosen) * rows / 10 == pytest.approx(128, rel=0.1)
+@pytest.mark.parametrize(("busy", "samples"), [(0.3, 128), (0.9, 16)])
+def test_a_costly_model_still_gets_its_floor_of_samples_in_each_window(rows, busy, samples):
+    chosen = simulate(None, 36_000, 0.01, 1, 0.01 * busy, rows)[6000:]
+    assert sum(chosen) * rows / 10 == pytest.approx(samples, rel=0.1)
+
+
+def test_a_slow_model_at_full_load_keeps_to_one_percent():
+    chosen = simulate(None, 5000, 0.125, 0.008, 0.12)[1000:]
+    assert sum(chosen) * 0.008 / (len(chosen) * 0.12) < 0.01
 
 
 def test_a_new_deployment_is_observed_in_full_at_first():
