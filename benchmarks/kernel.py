@@ -55,7 +55,7 @@ def measure(x, device, plain=True):
 
     empty = torch.as_tensor(sheet.channels).clone()
     yardstick = (lambda: target.copy_(x)) if device == "cuda" else x.sum
-    return in_turn([fused, yardstick, *[lambda: plain_statistics(x, RELU)] * plain], device, 5, 0.005)
+    return in_turn([fused, yardstick, *[lambda: plain_statistics(x, RELU)] * plain], device, 5, 0.01)
 
 
 def main(device):

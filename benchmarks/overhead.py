@@ -10,6 +10,7 @@ of calls that the real sampler picks at the measured cost, times what an observe
 
 import argparse
 import statistics
+import warnings
 from contextlib import contextmanager, nullcontext
 from time import perf_counter
 
@@ -177,7 +178,7 @@ def main(device, names, seconds, dtypes=("float32", "bfloat16")):
             for rows in (1, LARGE[device][name]):
                 with torch.inference_mode():
                     bare, *shares = measure(name, model, make_batch, rows, getattr(torch, dtype), device, seconds)
-                row(name, rows, dtype, f"{bare * 1e3:.3g}", *(f"{share:.1%}" for share in shares))
+                row(name, rows, dtype, f"{bare * 1e3:.4g}", *(f"{share:.1%}" for share in shares))
 
 
 if __name__ == "__main__":
@@ -188,4 +189,6 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=10, help="for each row")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore", FutureWarning)
+    transformers.logging.set_verbosity_error()
     main(options.device, options.models.split(","), options.seconds, options.dtypes.split(","))

@@ -1,7 +1,8 @@
 """What every kernel takes and gives.
 
 It takes a tensor seen as [sample, channel, position], an optional [sample, position] mask of the positions to keep,
-and an activation's flat bounds. It fills a zeroed row of `sums`, [samples, FIELDS], and a run of `channels`, [3, channels].
+and an activation's flat bounds. It fills a zeroed row of `sums`, [samples, FIELDS], and a run of `channels`,
+[3, channels], whose ranges start empty.
 """
 
 from typing import NamedTuple

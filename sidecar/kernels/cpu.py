@@ -160,12 +160,11 @@ def _reduce(
     return True
 
 
-def _any_bad(tag: Any, x: int, count: int, floor: float) -> bool:
-    """Whether a dense tensor holds NaN, +inf, or a value under `floor`."""
-    bad, least, inf = False, real(tag, floor), real(tag, math.inf)
+def _any_bad(tag: Any, x: int, count: int) -> bool:
+    """Whether a dense tensor holds NaN or infinity."""
+    bad, inf = False, real(tag, math.inf)
     for i in range(count):
-        value = read(tag, x, i)
-        bad |= not (value < inf) or value < least
+        bad |= not abs(read(tag, x, i)) < inf
     return bad
 
 
@@ -196,7 +195,7 @@ def _build(dtype: torch.dtype) -> Kernels:
     buffers = integer, integer, number[:, :, ::1], integer, number[:, ::1], integer
     return Kernels(
         _compile(_reduce, tag, *[integer] * 6, types.boolean, number, number, *buffers, nogil=True),
-        _compile(_any_bad, tag, integer, integer, number, nogil=False),
+        _compile(_any_bad, tag, integer, integer, nogil=False),
     )
 
 

@@ -9,9 +9,6 @@ import torch
 from torch import Tensor
 
 from sidecar.kernels import cpu
-from sidecar.kernels.contract import DTYPES
-
-_FLOORS = {dtype: torch.finfo(dtype).min for dtype in DTYPES}
 
 
 def bad_values(x: Tensor, maskable: bool) -> Tensor:
@@ -19,11 +16,22 @@ def bad_values(x: Tensor, maskable: bool) -> Tensor:
     return ~(x < math.inf) if maskable else ~x.isfinite()
 
 
-def any_bad(x: Tensor, maskable: bool) -> bool:
-    """For a contiguous tensor. Waits for its device."""
-    if x.is_cpu and (kernels := cpu.compiler.get(x.dtype)):
-        return kernels.any_bad(0, x.data_ptr(), x.numel(), -math.inf if maskable else _FLOORS[x.dtype])
-    return bool(bad_values(x, maskable).any())
+def plainly_finite(x: Tensor) -> bool:
+    """The usual case, in a microsecond: a dense CPU tensor, whose kernel is ready, with only finite values."""
+    kernels = cpu.compiler.ready.get(x.dtype)
+    if kernels is None or not (x.is_cpu and x.layout is torch.strided and x.is_contiguous()):
+        return False
+    try:
+        return not kernels.any_bad(0, x.data_ptr(), x.numel())
+    except RuntimeError:  # it has no memory of its own, as under vmap
+        return False
+
+
+def count_bad(x: Tensor, maskable: bool) -> int:
+    """Waits for the tensor's device."""
+    if x.is_cpu:
+        cpu.compiler.get(x.dtype)
+    return 0 if plainly_finite(x) else int(bad_values(x, maskable).sum())
 
 
 class Alarm:

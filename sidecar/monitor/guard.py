@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sidecar.kernels.contract import DTYPES
-from sidecar.kernels.finite import Alarm, any_bad, bad_values
+from sidecar.kernels.finite import Alarm, count_bad
 from sidecar.monitor.replays import Arguments, Autocast, autocast_state
 from sidecar.probe.call import named_tensors
 
@@ -21,6 +21,7 @@ class BadReply(NamedTuple):
     arguments: Arguments | None
     """None when they could not be kept."""
     autocast: Autocast
+    on_device: bool = False
 
 
 class Guard:
@@ -40,13 +41,13 @@ class Guard:
             if not x.is_contiguous():
                 x = x.detach().contiguous()
             if x.is_cuda:
-                if torch.cuda.is_current_stream_capturing():
+                if torch._C._cuda_isCurrentStreamCapturing():
                     return
                 self._alarm = self._alarm or Alarm()
                 number = number or self._remember(args, kwargs)
                 self._alarm.check(x, maskable, number)
-            elif not x.is_meta and any_bad(x, maskable):
-                values += int(bad_values(x, maskable).sum())
+            elif not x.is_meta:
+                values += count_bad(x, maskable)
         if values:
             self._on_bad(BadReply(values, (args, kwargs), autocast_state()))
 
@@ -55,7 +56,7 @@ class Guard:
         if self._alarm and (number := self._alarm.latest[0]) > self._reported:
             self._reported = number
             found = [call[1:] for call in list(self._recent) if call[0] == number]
-            self._on_bad(BadReply(1, *(found[0] if found else (None, ()))))
+            self._on_bad(BadReply(1, *(found[0] if found else (None, ())), True))
 
     def _remember(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int:
         self.poll()

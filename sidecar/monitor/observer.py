@@ -10,8 +10,10 @@ from time import monotonic, time
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from sidecar.kernels.finite import plainly_finite
 from sidecar.kernels.transfer import Stopwatch
 from sidecar.monitor.guard import BadReply, Guard
 from sidecar.monitor.replays import Arguments, Autocast, Replays, as_the_caller, autocast_state
@@ -78,7 +80,10 @@ class Observer(Link):
             if not self.started:
                 self._start()
             if not self.sampler.due():
-                return self._guarded(call(*args, **kwargs), args, kwargs)
+                output = call(*args, **kwargs)
+                return (
+                    output if type(output) is Tensor and plainly_finite(output) else self._guarded(output, args, kwargs)
+                )
             output = self._observed(call, args, kwargs)
         finally:
             replays.callers.discard(thread)
@@ -156,7 +161,7 @@ class Observer(Link):
                 self._queue(pending)
 
     def _on_bad_reply(self, reply: BadReply) -> None:
-        if self.probe.device.type == "cuda":
+        if reply.on_device:
             # Looking at its inputs means waiting for the device, which a call must not do.
             self._suspects.append(reply)
             self.wake.set()

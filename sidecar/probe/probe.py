@@ -57,7 +57,7 @@ class Probe:
         if patterns and not self._catalog.watched and not any("(" in pattern or "#" in pattern for pattern in patterns):
             names = ", ".join(list(self._catalog.points)[:4])
             raise OptionError(f"no layer matches {', '.join(patterns)}; the model's layers begin with {names}")
-        weight = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+        weight = self._weight = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
         self.device = weight.device
         kernels.prepare(self.device, weight.dtype)
 
@@ -155,8 +155,11 @@ class Probe:
         started = perf_counter()
         recording = None
         try:
+            parsed = Call(self._signature, args, kwargs)
+            # The model may have been moved since it was first watched.
+            self.device = next((x.device for x in parsed.inputs.values() if x.is_cuda), self._weight.device)
             stopwatch = Stopwatch(self.device)
-            if (parsed := Call(self._signature, args, kwargs)).samples:
+            if parsed.samples:
                 timed = self.device.type == "cuda" and started >= self._next_timing
                 self._next_timing = started + _DEVICE_TIMING_SECONDS if timed else self._next_timing
                 recording = Recording(self._catalog, parsed, self._capacity, wait=wait, timed=timed)

@@ -47,7 +47,7 @@ def test_every_dtype_in_both_layouts(kernel, layout, dtype):
 
 
 @LAYOUTS
-@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 70, 1), (19, 3, 2), (2, 1, 300), (2, 2, 5000), (1, 300, 9)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 70, 1), (19, 3, 2), (2, 1, 300), (2, 2, 5000), (1, 259, 9)], ids=str)
 def test_shapes(kernel, layout, shape):
     check(kernel, layout((torch.randn(shape) - 1).relu()), flat=RELU)
 
