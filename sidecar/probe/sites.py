@@ -119,7 +119,12 @@ class Catalog:
         """The site of one of the model's inputs or outputs."""
         if (role, name) not in self._ends:
             scores = self.selection is None or self.selection.output_kind not in ("embedding", "regression")
-            site = Site(name, Kind(role, maskable=scores), role=role, channels=0 if role == "output" else None)
+            site = Site(
+                name,
+                Kind(role, maskable=scores and role == "output"),
+                role=role,
+                channels=0 if role == "output" else None,
+            )
             site.tied = not _NEVER_TIED.search(name)
             if len(self._ends) >= _MOST_END_NAMES:
                 site.watched = False

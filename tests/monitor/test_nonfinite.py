@@ -32,10 +32,11 @@ def test_one_nan_reply_in_10000_is_caught_and_its_first_bad_layer_named():
 
 
 @pytest.mark.parametrize("rate", [0, 1])
-def test_a_callers_own_nan_is_only_a_warning(rate):
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+def test_a_callers_own_nonfinite_value_is_only_a_warning(rate, bad):
     model = fragile()
     with watch(model, sample_rate=rate) as monitor:
-        model(torch.full((1, 64), math.nan))
+        model(torch.tensor([[bad] + [1.0] * 63]))
         assert (monitor.report().incident.kind, monitor.report().status) == ("nonfinite", "warning")
         model(-torch.ones(1, 64))
         assert (monitor.report().incident.layer, monitor.report().status) == ("root", "critical")
