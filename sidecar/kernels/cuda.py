@@ -19,6 +19,8 @@ from sidecar.kernels.sheet import Sheet
 from sidecar.kernels.transfer import beside_capture
 
 _TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_PROGRAMS = 8192
+_REGISTERS = 168
 _SCRATCH = 1 << 18
 _ALARM_BLOCK = 4096
 _FLOAT32_MIN = torch.finfo(torch.float32).min
@@ -28,21 +30,15 @@ class Tile(NamedTuple):
     rows: int
     channels: int
     positions: int
-    warps: int
-    registers: int
-    programs: int
-    """How many programs to aim at."""
+    across: bool
 
 
-# The quickest of a sweep on an H100.
 _TILES = {
-    "vector": Tile(4, 256, 1, 1, 128, 2048),
-    "last": Tile(4, 64, 4, 1, 128, 2048),
-    "ragged": Tile(4, 256, 1, 1, 128, 8192),
-    "narrow": Tile(4, 8, 32, 1, 128, 2048),
-    "short": Tile(4, 4, 64, 1, 128, 2048),
-    "medium": Tile(4, 4, 64, 1, 128, 2048),
-    "long": Tile(4, 1, 256, 1, 168, 8192),
+    "vector": Tile(4, 256, 1, True),
+    "last": Tile(8, 64, 4, False),
+    "short": Tile(4, 4, 64, True),
+    "medium": Tile(8, 8, 32, False),
+    "long": Tile(8, 1, 256, False),
 }
 
 
@@ -52,8 +48,6 @@ class Variant(NamedTuple):
     """The kernel's compile-time arguments, in order."""
     kernel: str = "reduce"
     aligned: bool = False
-    warps: int = 4
-    registers: int | None = None
 
 
 class Launch(NamedTuple):
@@ -74,19 +68,17 @@ def plan_launch(view: View, dtype: torch.dtype, masked: bool, activation: bool, 
         multiples = width, position_stride * (positions > 1)
     common = math.gcd(8, sample_stride * (samples > 1), *multiples)
     align = common if aligned and unit != "none" and common >= 4 else 1
-    if name == "last" and (width <= 8 or (align == 1 and width >= 256)):
-        name = "narrow" if width <= 8 else "ragged"
-    tile, across = _TILES[name], name in ("vector", "short")
+    tile = _TILES[name]
 
     blocks, step = triton.cdiv(width, tile.channels), tile.rows * tile.positions
-    run = triton.cdiv(samples * blocks, tile.programs)
-    run = triton.cdiv(run, tile.rows) * tile.rows if across else run
-    run = run if across and tile.positions == 1 else min(run, triton_kernels.MARKED_SAMPLES.value)
+    run = triton.cdiv(samples * blocks, _PROGRAMS)
+    run = triton.cdiv(run, tile.rows) * tile.rows if tile.across else run
+    run = run if tile.positions == 1 else min(run, triton_kernels.MARKED_SAMPLES.value)
     programs = blocks * triton.cdiv(samples, run)
-    span = step * max(2, triton.cdiv(positions, step * triton.cdiv(tile.programs, programs)))
+    span = step * max(2, triton.cdiv(positions, step * triton.cdiv(_PROGRAMS, programs)))
     splits = triton.cdiv(positions, span)
     scratch = triton.cdiv(samples, run) * width if activation and splits > 1 else 0
-    variant = Variant(dtype, (masked, activation, unit, align, *tile[:3], across), "reduce", align > 1, *tile[3:5])
+    variant = Variant(dtype, (masked, activation, unit, align, *tile), aligned=align > 1)
     return Launch(variant, programs * splits, scratch, (*view, run, span, *variant.constants))
 
 
@@ -99,7 +91,7 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
     types |= {"sums": "*fp64", "channels": "*fp64", "lo": "fp32", "hi": "fp32", "floor": "fp32"}
     signature = {name: "constexpr" if name in constants else types.get(name, "i64") for name in names}
     attributes = {(0,): [["tt.divisibility", 16]]} if variant.aligned else {}
-    options = {"num_warps": variant.warps, "num_stages": 1, "maxnreg": variant.registers}
+    options = {"num_warps": 1 if variant.kernel == "reduce" else 4, "num_stages": 1, "maxnreg": _REGISTERS}
     return triton.compile(ASTSource(function, signature, constants, attributes), target, options)
 
 
@@ -114,36 +106,41 @@ def _build(key: tuple[Variant, int]) -> Any:
 compiler = Compiler(_build)
 
 
-def _launch(variant: Variant, programs: int, wait: bool, tensors: tuple[Tensor, ...], numbers: tuple[Any, ...]) -> bool:
-    device = tensors[0].get_device()
-    if device < 0:  # Triton's interpreter
-        getattr(triton_kernels, variant.kernel)[programs,](*tensors, *numbers)
+def _launch(variant: Variant, programs: int, wait: bool, x: Tensor, *arguments: Any) -> bool:
+    if not x.is_cuda:  # Triton's interpreter
+        getattr(triton_kernels, variant.kernel)[programs,](x, *arguments)
         return True
-    if (kernel := compiler.ready.get((variant, device)) or compiler.get((variant, device), wait)) is None:
+    device = x.get_device()
+    if (kernel := compiler.get((variant, device), wait)) is None:
         return False
     previous = torch.cuda._exchange_device(device)
     try:
-        # As Inductor launches: `kernel[grid](...)` would also run hooks, and ask the driver about each pointer.
-        where = programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), kernel.function, kernel.packed_metadata
-        kernel.run(*where, None, None, None, *map(Tensor.data_ptr, tensors), *numbers)
+        kernel[programs, 1, 1](x, *arguments, stream=torch._C._cuda_getCurrentRawStream(device))
     finally:
-        if previous != device:
-            torch.cuda._maybe_exchange_device(previous)
+        torch.cuda._maybe_exchange_device(previous)
     return True
 
 
 class CudaSheet(Sheet):
-    _scratch: Any = None
+    _scratch: Tensor | None = None
     _scratch_used = 0
 
     def _fused(self, row: int, slot: int, tensor: Tensor, view: View, mask: Tensor | None, flat: Flat) -> bool:
-        if (dtype := tensor.dtype) not in _TYPES:
+        if tensor.dtype not in _TYPES:
             return False
-        launch = plan_launch(view, dtype, mask is not None, flat is not None, tensor.data_ptr() % 16 == 0)
+        launch = plan_launch(view, tensor.dtype, mask is not None, flat is not None, tensor.data_ptr() % 16 == 0)
         offset = self._reserve(launch.scratch) if launch.scratch or self._scratch is None else 0
-        tensors = tensor, self._scratch if mask is None else mask, self.sums, self.channels, self._scratch
-        numbers = row * self.samples * FIELDS, slot, self.slots, offset, *(flat or (0.0, 0.0)), *launch.arguments
-        return _launch(launch.variant, launch.programs, self.wait, tensors, numbers)
+        keep = self._scratch if mask is None else mask
+        return _launch(
+            launch.variant,
+            launch.programs,
+            self.wait,
+            tensor,
+            *(keep, self.sums, self.channels, self._scratch),
+            *(row * self.samples * FIELDS, slot, self.slots, offset),
+            *(flat or (0.0, 0.0)),
+            *launch.arguments,
+        )
 
     def _reserve(self, count: int) -> int:
         """The offset of `count` zeroed integers. One allocation serves many layers."""
@@ -161,4 +158,4 @@ def sound_alarm(x: Tensor, maskable: bool, call: int, cell: Tensor) -> bool:
     """Returns False if this dtype has no kernel, or none yet."""
     count, floor = x.numel(), -math.inf if maskable else _FLOAT32_MIN
     variant, programs = _ALARMS.get(x.dtype), -(-count // _ALARM_BLOCK)
-    return variant is not None and _launch(variant, programs, False, (x, cell), (count, floor, call, _ALARM_BLOCK))
+    return variant is not None and _launch(variant, programs, False, x, cell, count, floor, call, _ALARM_BLOCK)

@@ -2,7 +2,7 @@
 # Triton reads annotations as part of a kernel's signature, so only compile-time constants carry one.
 """The fused CUDA kernel, in Triton.
 
-One program takes a block of channels, a run of samples and a span of positions, in tiles of [BC, BP]. It loads R tiles
+One warp takes a block of channels, a run of samples and a span of positions, in tiles of [BC, BP]. It loads R tiles
 at a time, to keep the memory busy: the next positions of one sample or, when ACROSS, R samples that each fit a tile.
 """
 
@@ -12,7 +12,7 @@ import triton.language as tl
 from sidecar.kernels import contract
 from sidecar.records import observation
 
-COUNT, NONFINITE = tl.constexpr(observation.COUNT), tl.constexpr(observation.NONFINITE)
+COUNT, FLAT, NONFINITE = map(tl.constexpr, (observation.COUNT, observation.FLAT, observation.NONFINITE))
 LOW, HIGH, FIRED = map(tl.constexpr, (observation.LOW, observation.HIGH, observation.FIRED))
 S1, S2, SHIFT = map(tl.constexpr, (contract.S1, contract.S2, contract.SHIFT))
 MINUS_INF, FIELDS = tl.constexpr(contract.MINUS_INF), tl.constexpr(contract.FIELDS)
@@ -25,8 +25,8 @@ MARKED_SAMPLES = tl.constexpr(16)
 
 
 @triton.jit
-def _marks(low, high, bit, lo, hi, SINGLE: tl.constexpr):
-    if SINGLE:
+def _marks(low, high, bit, lo, hi, BP: tl.constexpr):
+    if BP == 1:
         # One position decides the sample, so there is nothing to combine: just count.
         return ((high > lo) & (low < hi)).to(tl.int32)
     else:
@@ -66,7 +66,7 @@ def _shift(pointer, keep, wanted, MASKED: tl.constexpr):
 def _sweep(
     pointers, strides, bounds, sample, bit,
     MASKED: tl.constexpr, ACTIVATION: tl.constexpr, R: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr,
-    ACROSS: tl.constexpr, SINGLE: tl.constexpr, CAREFUL: tl.constexpr,
+    ACROSS: tl.constexpr, CAREFUL: tl.constexpr,
 ):  # fmt: skip
     """Reduce one sample, or R of them. Returns [BC, BP] minima, maxima and marks, and whether it succeeded.
 
@@ -122,18 +122,18 @@ def _sweep(
                 kept, value = finite, tl.where(finite, value, float("nan"))
             mine = lane == r * ACROSS
             offset = tl.where(kept, value.to(real) - tl.sum(tl.where(mine, shift, 0.0), 0).to(real), 0.0)
-            is_flat = ((value <= lo) | (value >= hi)).to(tl.int32) * ACTIVATION
+            is_flat = ((value <= lo) | (value >= hi)).to(tl.int32)
             low, high = _least(low, value), _most(high, value)
             if ACROSS:
                 sum1, sum2 = tl.where(mine, tl.sum(offset), sum1), tl.where(mine, tl.sum(offset * offset), sum2)
                 in_flat = tl.where(mine, tl.sum(is_flat), in_flat)
                 count = tl.where(mine, tl.sum(masks[r].to(tl.int32)), count)
-                marks += _marks(value, value, bit + r, lo, hi, SINGLE)
+                marks += _marks(value, value, bit + r, lo, hi, BP)
             else:
                 s1, s2, flat, seen = s1 + offset, s2 + offset * offset, flat + is_flat, seen + masks[r].to(tl.int32)
         x, keep, left = x + R * BP * position_stride, keep + R * BP, left * 0 if ACROSS else left - R * BP
     if not ACROSS:
-        marks = _marks(low, high, bit, lo, hi, SINGLE)
+        marks = _marks(low, high, bit, lo, hi, BP)
         sum1, sum2, in_flat, count = sum1 + tl.sum(s1), sum2 + tl.sum(s2), in_flat + tl.sum(flat), count + tl.sum(seen)
 
     sum1, sum2, count = sum1.to(tl.float64), sum2.to(tl.float64), count.to(tl.float64) * tl.minimum(width, BC)
@@ -150,12 +150,11 @@ def _sweep(
         ok = tl.min(sound.to(tl.int32), 0) == 1
         present &= ok
     move = shift.to(tl.float64) - shared_shift.to(tl.float64)
-    # The four fields share a cache line, and atomics on one line queue up, so they go as one.
-    field = tl.arange(0, 4)[None, :]
-    parts = tl.where(field == COUNT, count[:, None], in_flat.to(tl.float64)[:, None])
-    parts = tl.where(field == S1, (sum1 + count * move)[:, None], parts)
-    parts = tl.where(field == S2, (sum2 + move * (2 * sum1 + count * move))[:, None], parts)
-    tl.atomic_add(sums[:, None] + field, parts, present[:, None] & (field < 4), sem="relaxed")
+    tl.atomic_add(sums + COUNT, count, present, sem="relaxed")
+    tl.atomic_add(sums + S1, sum1 + count * move, present, sem="relaxed")
+    tl.atomic_add(sums + S2, sum2 + move * (2 * sum1 + count * move), present, sem="relaxed")
+    if ACTIVATION:
+        tl.atomic_add(sums + FLAT, in_flat.to(tl.float64), present, sem="relaxed")
     tl.store(sums + SHIFT, shared_shift.to(tl.float64), (samples < last_sample) & (first_channel == 0) & (start == 0))
     return low, high, marks, ok
 
@@ -181,13 +180,9 @@ def reduce(
         position_stride, positions = 1, positions // ALIGN * ALIGN
     blocks, splits = tl.cdiv(width, BC), tl.cdiv(positions, span).to(tl.int32)
     program = tl.program_id(0)
-    if UNIT == "position":
-        # Programs that run together take different samples, so that their atomics do not meet.
-        chunks = tl.num_programs(0) // (blocks * splits)
-        chunk, part = program % chunks, program // chunks
-    else:
-        chunk, part = program // (blocks * splits), program % (blocks * splits)
-    chunk, first_channel, start = chunk.to(tl.int64), part % blocks * BC, (part // blocks).to(tl.int64) * span
+    first_channel = program % blocks * BC
+    start = (program // blocks % splits).to(tl.int64) * span
+    chunk = (program // blocks // splits).to(tl.int64)
     first, last = chunk * run, tl.minimum(chunk * run + run, samples)
     pointers, strides = (x, keep, sums + sums_offset), (sample_stride, channel_stride, position_stride)
     bounds = last, first_channel, width - first_channel, start, tl.minimum(start + span, positions), positions, lo, hi
@@ -195,11 +190,10 @@ def reduce(
     low, high = tl.full((BC, BP), INF, tl.float32), tl.full((BC, BP), -INF, tl.float32)
     marks = tl.zeros((BC, BP), tl.int32)
     N: tl.constexpr = R if ACROSS else 1
-    SINGLE: tl.constexpr = ACROSS and BP == 1
     bit = 0
     while first + bit < last:
         least, most, marked, ok = _sweep(
-            pointers, strides, bounds, first + bit, bit, MASKED, ACTIVATION, R, BC, BP, ACROSS, SINGLE, False
+            pointers, strides, bounds, first + bit, bit, MASKED, ACTIVATION, R, BC, BP, ACROSS, False
         )
         if ok:
             low, high, marks = tl.minimum(low, least), tl.maximum(high, most), marks + marked
@@ -207,7 +201,7 @@ def reduce(
             one = bit
             while one < bit + N:
                 least, most, marked, _ = _sweep(
-                    pointers, strides, bounds, first + one, one, MASKED, ACTIVATION, 1, BC, BP, False, SINGLE, True
+                    pointers, strides, bounds, first + one, one, MASKED, ACTIVATION, 1, BC, BP, False, True
                 )
                 low, high, marks, one = tl.minimum(low, least), tl.maximum(high, most), marks + marked, one + 1
         bit += N
@@ -222,7 +216,7 @@ def reduce(
     tl.atomic_min(channels + LOW * slots, lowest, lower, sem="relaxed")
     tl.atomic_max(channels + HIGH * slots, highest, higher, sem="relaxed")
     if ACTIVATION:
-        if SINGLE:
+        if BP == 1:
             fired = tl.sum(marks, 1)
         else:
             mine = tl.reduce_or(marks, 1)
