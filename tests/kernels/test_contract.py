@@ -1,11 +1,13 @@
 """One suite for every kernel. Without a GPU, the Triton kernel runs in Triton's interpreter."""
 
 import math
+import random
 from importlib.util import find_spec
 
 import pytest
 import torch
 
+from sidecar.kernels import tiling
 from sidecar.kernels.contract import DTYPES
 from sidecar.kernels.sheet import CpuSheet, Sheet
 from sidecar.records.observation import COUNT, M2, MEAN, NONFINITE
@@ -92,6 +94,50 @@ def test_a_lone_nonfinite_value_is_found(kernel, bad, dtype):
 def test_any_strides(kernel):
     check(kernel, torch.randn(6, 9, 40)[::2, 1:, 1::3], flat=TANH)
     check(kernel, torch.randn(20, 3, 8).permute(1, 2, 0), flat=TANH)
+
+
+@pytest.fixture
+def few_programs(monkeypatch):
+    """So that a small tensor's programs take several samples and tiles each, as a large one's do."""
+    tiles = {name: tile._replace(programs=3) for name, tile in tiling.TILES.items()}
+    monkeypatch.setattr(tiling, "TILES", tiles)
+    tiling.plan_launch.cache_clear()
+    yield
+    tiling.plan_launch.cache_clear()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [
+        ((35, 37, 1), (0, 2, 1)),
+        ((3, 21, 37), (0, 2, 1)),
+        ((3, 37, 49), (0, 1, 2)),
+        ((3, 2, 2101), (0, 1, 2)),
+        ((18, 3, 41), (0, 2, 1)),
+    ],
+    ids=["features", "last", "short", "long", "scattered"],
+)
+def test_a_view_that_starts_anywhere_counts_nothing_around_it(kernel, few_programs, shape, order, seed):
+    sheet_type, device = kernel
+    dtype, flat, around = [(torch.bfloat16, RELU, 1e4), (torch.float32, TANH, math.nan), (torch.float16, RELU, 9)][seed]
+    choose = random.Random(seed + sum(shape))
+    margins = [choose.randrange(1, 4) * (size > 1) for size in shape]
+    sizes = [size + margin + choose.randrange(2) * (size > 1) for size, margin in zip(shape, margins, strict=True)]
+    whole = torch.empty_permuted(sizes, order, dtype=dtype, device=device).fill_(around)
+    x = whole[tuple(slice(margin, margin + size) for size, margin in zip(shape, margins, strict=True))]
+    x.copy_((torch.randn(shape) - 2).relu() if flat == RELU else (torch.randn(shape) * 40).tanh())
+    mask = (torch.rand(shape[0], shape[2]) < 0.7).to(device) if seed == 2 else None
+    if seed == 1:
+        x[1, 1, -1] = math.inf
+    assert_matches_float64(sheet_type, x, mask, flat)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("flat", [RELU, TANH], ids=["relu", "tanh"])
+def test_a_channel_fires_once_for_each_sample_of_a_long_run(kernel, few_programs, layout, flat):
+    x = torch.randn(50, 16, 8)
+    check(kernel, layout((x - 1.5).relu() if flat == RELU else (x.abs() * x[:, :, :1].sign() * 30).tanh()), flat=flat)
 
 
 def test_float16_with_std_300_and_its_smallest_values(kernel):
