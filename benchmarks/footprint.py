@@ -59,7 +59,7 @@ def large_model(width=768):
             f"memory, 512 layers of {width} channels, with a baseline and full windows",
             f"{resident_mb() - before:.0f} MB",
         )
-        ours, generic = in_turn([lambda: exposition(registry), lambda: generate_latest(registry)], "cpu")
+        ours, generic = in_turn([lambda: exposition(registry), lambda: generate_latest(registry)])
         row("a scrape of 512 layers, from `sidecar serve`", f"{ours * 1e3:.0f} ms")
         row("the same through prometheus-client's own `generate_latest`", f"{generic * 1e3:.0f} ms")
 

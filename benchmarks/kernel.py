@@ -5,6 +5,7 @@ python benchmarks/kernel.py [--device cuda]
 
 import argparse
 import math
+import statistics
 
 import torch
 from timing import hardware, header, in_turn, plain_statistics, row
@@ -24,6 +25,8 @@ SHAPES = {
         (256, 197, 768),
         (64, 512, 3072),
         (16, 256, 50257),
+        (4096, 16384),
+        (96, 200, 61, 53),
     ],
 }
 
@@ -41,21 +44,34 @@ def cases(device):
                 yield *label, "last", x.movedim(-1, 1)
 
 
-def measure(x, device, plain=True):
+def on_device(function, calls):
+    """Seconds of the GPU's time for each of `function(0)`, `function(1)` and so on."""
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(1_000_000)  # lets the host run ahead, as it does in a model with such tensors
+    start.record()
+    for call in range(calls):
+        function(call)
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) / calls / 1000
+
+
+def fused_on_device(cube, calls=8):
+    # Each launch has results of its own, as in a model: a program skips the atomics that would change nothing.
+    view = View.of(cube)
+    sheet = new_sheet(cube.device, view.samples, calls, calls * view.channels, wait=True)
+    return on_device(lambda call: sheet.add(call, call * view.channels, cube, view, None, RELU), calls)
+
+
+def measure(x):
     """Seconds for the kernel, for its yardstick, and for plain torch."""
-    cube = x.flatten(2) if x.dim() > 2 else x[..., None]
+    cube, target = x.flatten(2) if x.dim() > 2 else x[..., None], torch.empty_like(x)
+    if x.is_cuda:
+        yardsticks = (lambda _: target.copy_(x), 8), (lambda _: plain_statistics(x, RELU), 1)
+        rounds = [[fused_on_device(cube), *(on_device(*each) for each in yardsticks)] for _ in range(5)]
+        return [statistics.median(column) for column in zip(*rounds, strict=True)]
     sheet, view = new_sheet(x.device, len(x), 1, x.shape[1], wait=True), View.of(cube)
-    target = torch.empty_like(x)
-
-    def fused():
-        if device == "cuda":
-            # As in a real call: a program skips the atomics that would change nothing, so they must start fresh.
-            sheet.channels.copy_(empty)
-        sheet.add(0, 0, cube, view, None, RELU)
-
-    empty = torch.as_tensor(sheet.channels).clone()
-    yardstick = (lambda: target.copy_(x)) if device == "cuda" else x.sum
-    return in_turn([fused, yardstick, *[lambda: plain_statistics(x, RELU)] * plain], device, 5, 0.01)
+    return in_turn([lambda: sheet.add(0, 0, cube, view, None, RELU), x.sum, lambda: plain_statistics(x, RELU)], 5, 0.01)
 
 
 def main(device):
@@ -63,7 +79,7 @@ def main(device):
     yardstick = "of copy bandwidth" if device == "cuda" else "times `sum()`"
     header("shape", "dtype", "channels", "kernel, µs", yardstick, "times faster than plain torch")
     for *label, x in cases(device):
-        fused, bare, plain = measure(x, device)
+        fused, bare, plain = measure(x)
         # A copy moves each byte twice.
         ratio = f"{bare / 2 / fused:.0%}" if device == "cuda" else f"{fused / bare:.1f}"
         row(*label, f"{fused * 1e6:.0f}", ratio, f"{plain / fused:.0f}")

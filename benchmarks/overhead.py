@@ -141,19 +141,25 @@ def measure(name, model, make_batch, rows, dtype, device, seconds):
 
     for _ in range(2 if device == "cuda" or name == "mlp" else 1):
         run(every, 1), run(unsampled, 1), finish_compiling(device)
-    calls = max(1, int(0.05 / run(nullcontext(), 1)))
+    calls = max(1, int(0.02 / run(nullcontext(), 1)))
     plain = min(run(plain_hooks(sites.values(), {}), max(1, calls // 4)) for _ in range(2))
-    variants, rounds = [nullcontext(), every, unsampled], []
-    deadline, before = perf_counter() + seconds, every.monitor.report()
-    while len(rounds) < 3 or perf_counter() < deadline:
-        times = {index % 3: run(variants[index % 3], calls) for index in range(len(rounds), len(rounds) + 3)}
-        rounds.append([times[index] for index in range(3)])
+
+    def against_bare(context):
+        """The bare model's time, and the share that `context` adds. The two take turns to go first."""
+        rounds, deadline = [], perf_counter() + seconds / 2
+        while len(rounds) < 3 or perf_counter() < deadline:
+            step = (-1) ** len(rounds)
+            rounds.append([run(each, calls) for each in (nullcontext(), context)[::step]][::step])
+        return statistics.median(bare for bare, _ in rounds), statistics.median(b / a - 1 for a, b in rounds)
+
+    # Apart, since observed calls leave the caches cold for whatever comes next.
+    bare, passed = against_bare(unsampled)
+    before = every.monitor.report()
+    _, observed = against_bare(every)
     after = every.monitor.report()
     assert after.monitor_errors == unsampled.monitor.report().monitor_errors == 0
     every.monitor.close(), unsampled.monitor.close()
 
-    bare = statistics.median(times[0] for times in rounds)
-    observed, passed = (statistics.median(times[index] / times[0] - 1 for times in rounds) for index in (1, 2))
     own = (after.monitor_seconds - before.monitor_seconds) / (after.calls - before.calls)
     share = steady_share(bare / steps, own, rows)
     return bare / steps, plain / bare - 1, observed, own * steps / bare, passed, share, share * observed

@@ -8,21 +8,18 @@ from time import perf_counter
 import torch
 
 
-def seconds(function, calls, device):
-    """Seconds for each of `calls` calls, once the device has finished them."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    wait()
+def seconds(function, calls):
+    """Seconds for each of `calls` calls."""
     started = perf_counter()
     for _ in range(calls):
         function()
-    wait()
     return (perf_counter() - started) / calls
 
 
-def in_turn(functions, device, rounds=9, round_seconds=0.02):
+def in_turn(functions, rounds=9, round_seconds=0.02):
     """The median time of each function. They take turns, so that a change in the machine's speed hits all alike."""
-    calls = [max(1, int(round_seconds / min(seconds(f, 1, device) for _ in range(3)))) for f in functions]
-    times = [[seconds(f, n, device) for f, n in zip(functions, calls, strict=True)] for _ in range(rounds)]
+    calls = [max(1, int(round_seconds / min(seconds(f, 1) for _ in range(3)))) for f in functions]
+    times = [[seconds(f, n) for f, n in zip(functions, calls, strict=True)] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 

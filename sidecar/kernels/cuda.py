@@ -32,7 +32,6 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     constant: Form | int
     """The kernel's last argument."""
-    registers: int | None = None
 
 
 def compile_variant(variant: Variant, target: Any = None) -> Any:
@@ -43,7 +42,8 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
     source = ASTSource(
         function, {name: types.get(name, "i64") for name in function.arg_names}, {last: variant.constant}
     )
-    return triton.compile(source, target, {"num_warps": 1, "num_stages": 1, "maxnreg": variant.registers})
+    registers = variant.constant.registers if isinstance(variant.constant, Form) else None
+    return triton.compile(source, target, {"num_warps": 1, "num_stages": 1, "maxnreg": registers})
 
 
 def _build(key: tuple[Variant, int]) -> Any:
@@ -86,8 +86,7 @@ class CudaSheet(Sheet):
         offset = self._reserve(launch.scratch) if launch.scratch or self._scratch is None else 0
         tensors = tensor, self._scratch if mask is None else mask, self.sums, self.channels, self._scratch
         numbers = row * self.samples * FIELDS, slot, self.slots, offset, *launch.arguments
-        variant = Variant("reduce", dtype, launch.form, launch.registers)
-        return _launch(variant, launch.programs, self.wait, tensors, numbers)
+        return _launch(Variant("reduce", dtype, launch.form), launch.programs, self.wait, tensors, numbers)
 
     def _reserve(self, count: int) -> int:
         """The offset of `count` zeroed integers. One allocation serves many layers."""

@@ -1,9 +1,9 @@
 """How the CUDA kernel's programs divide a tensor between them.
 
 A program is one warp. It takes a run of samples, a block of channels and a span of positions, a tile at a time, and
-each thread loads 16 bytes at once along the axis whose stride is 1. Such loads must be aligned, and rows of 49 or 50,257
-values are not. So along the other axes a program takes every second, fourth or eighth index: rows that all start at the
-same offset from a boundary. It reads them from that boundary on, and leaves out what is not theirs.
+each thread loads 16 bytes at once along the axis whose stride is 1. Such loads must be aligned, and rows of 49 or
+50,257 values are not. So along the other axes a program takes every second, fourth or eighth index: rows that all start
+at the same offset from a boundary. It reads them from that boundary on, and leaves out what is not theirs.
 """
 
 import math
@@ -50,6 +50,7 @@ class Form:
     lanes: int
     repeated: int
     repeats: int
+    registers: int
     vector: int
     masked: bool
     bounds: int
@@ -66,7 +67,6 @@ class Form:
 
 class Launch(NamedTuple):
     form: Form
-    registers: int
     programs: int
     scratch: int
     """Zeroed integers, through which the programs that share a sample's channel count it once."""
@@ -81,13 +81,17 @@ def choose_tile(view: View) -> str:
     return "last" if view.channel_stride == 1 and view.channels > 8 else "scattered"
 
 
+def make_form(name: str, item_bytes: int, masked: bool, bounds: int) -> Form:
+    tile, vector = TILES[name], 1 if name == "scattered" else LOAD_BYTES // item_bytes
+    return Form(tile.columns, tile.lanes, tile.repeated, tile.repeats, tile.registers, vector, masked, bounds)
+
+
 @lru_cache(8192)
 def plan_launch(view: View, item_bytes: int, masked: bool, flat: Flat, aligned: bool) -> Launch:
     """`aligned` says that the tensor's first value lies on a boundary."""
     name = choose_tile(view)
-    tile, vector = TILES[name], 1 if name == "scattered" else LOAD_BYTES // item_bytes
-    bounds = 0 if flat is None else 1 if flat[1] == math.inf else 2
-    form = Form(*tile[:4], vector, masked, bounds)
+    form = make_form(name, item_bytes, masked, 0 if flat is None else 1 if flat[1] == math.inf else 2)
+    tile, vector = TILES[name], form.vector
 
     sizes = list(view[:3])
     strides = [stride * (size > 1) for size, stride in zip(sizes, view[3:], strict=True)]
@@ -105,10 +109,10 @@ def plan_launch(view: View, item_bytes: int, masked: bool, flat: Flat, aligned: 
     span = step * max(2, _whole(sizes[POSITION], step * max(periods[POSITION], tile.programs // (blocks * runs))))
     spans = parts(POSITION, span)
 
-    scratch = runs * view.channels if bounds and spans > 1 else 0
+    scratch = runs * view.channels if flat and spans > 1 else 0
     skips = (period.bit_length() - 1 for period in periods)
     arguments = *(flat or (0.0, 0.0)), *view[:3], *strides, *skips, run, span, blocks, spans
-    return Launch(form, tile.registers, runs * blocks * spans, scratch, arguments)
+    return Launch(form, runs * blocks * spans, scratch, arguments)
 
 
 def _whole(total: int, each: int) -> int:

@@ -314,7 +314,7 @@ def reduce(
     skips = sample_skip, channel_skip, position_skip
     scratch += scratch_offset + run_index.to(tl.int64) * width
     buffers = x, keep, sums + sums_offset, channels + slot, slots, scratch, spans > 1
-    if (sample < samples) & (channel < width) & (position < positions):  # noqa: SIM102
+    if (sample < samples) & (channel < width) & (position < positions):
         part = sample, channel, position, run, span, lead
         if not _reduce_block(buffers, sizes, strides, skips, part, lo, hi, F, False):
             # One load at a time, since this rare path must not take the quick one's registers.

@@ -22,8 +22,15 @@ def sketch(name: str, x: Tensor) -> Tensor | None:
             return _projected(x)
         if not name.startswith("input:"):
             return _projected(x.mean((2, 3), dtype=torch.float32))
-        x = x.float()
-        return torch.cat([_projected(functional.adaptive_avg_pool2d(x, _GRID).flatten(1)), _roughness(x)], 1)
+        return torch.cat([_projected(_grid_means(x).flatten(1)), _roughness(x)], 1)
+
+
+def _grid_means(images: Tensor) -> Tensor:
+    if images.shape[2] % _GRID or images.shape[3] % _GRID:
+        return functional.adaptive_avg_pool2d(images.float(), _GRID)
+    # The same means, several times sooner, and on a GPU with no float32 copy.
+    bands = images.unflatten(2, (_GRID, -1)).mean(3, dtype=torch.float32)
+    return bands.unflatten(3, (_GRID, -1)).mean(4)
 
 
 def _projected(x: Tensor) -> Tensor:
@@ -38,7 +45,7 @@ def _projected(x: Tensor) -> Tensor:
 def _roughness(images: Tensor) -> Tensor:
     """[samples, 2]: the mean step between neighbours, down and across. Noise and blur show here first."""
     stride = max(1, images.shape[2] // _STRIPS)
-    rows = images[:, :, :-1:stride]
+    rows = images[:, :, :-1:stride].float()
     steps = (images[:, :, 1::stride] - rows, rows.diff(dim=3))
     return torch.stack([step.abs_().mean((1, 2, 3)) for step in steps], 1).nan_to_num(0.0, 0.0, 0.0)
 

@@ -27,7 +27,7 @@ for x, dtype, masked in [
     (torch.empty(4, 99, 3).transpose(1, 2), torch.float32, True),
 ]:
     launch = tiling.plan_launch(View.of(x), dtype.itemsize, masked, (0.0, 6.0), False)
-    ptx = build(cuda.Variant("reduce", dtype, launch.form, launch.registers))
+    ptx = build(cuda.Variant("reduce", dtype, launch.form))
     found[tiling.choose_tile(View.of(x))] = "ld.global.v4" in ptx, ptx.count("shfl.sync")
 build(cuda._ALARMS[torch.float32])
 print(json.dumps(found))
