@@ -1,4 +1,4 @@
-"""The fused CPU kernel. It reads a tensor from memory once, in blocks that stay in the core's cache."""
+"""The fused CPU kernel. It reads each value once, a row of adjacent values at a time."""
 
 import contextlib
 import math
@@ -10,67 +10,78 @@ import numpy as np
 import torch
 from numba import njit, types
 
+from sidecar.kernels import intrinsics as simd
 from sidecar.kernels.compiler import Compiler
 from sidecar.kernels.contract import MOST_CANCELLATION, S1, S2, SHIFT, SMALLEST_SPREAD, Flat, View
-from sidecar.kernels.intrinsics import LANES, TAGS, add32, extremes, greater, kept, lesser, read, real
+from sidecar.kernels.intrinsics import LANES, TAGS, greater, kept, lesser, read, read_vector, real, spread, total
 from sidecar.records.observation import COUNT, FIRED, FLAT, HIGH, LOW
 
-_BLOCK = 4096
-# Full fastmath would assume that there is no NaN, and finding them is the point.
-_INLINE: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "forceinline": True}
-_inner = njit(fastmath={"reassoc", "nsz", "contract"}, **_INLINE)
-
-
-@njit(fastmath={"nsz"}, **_INLINE)
-def _offset(value: Any, shift: Any) -> Any:
-    # Kept from the reassociating callers, which would be free to subtract the shift after summing.
-    return value - shift
+_BLOCK = 2048
+"""Values that are summed in float32 before their sums move to float64."""
+_SHORTEST_ROW = 8
+_inner = njit(error_model="numpy", no_cpython_wrapper=True, forceinline=True)
 
 
 @_inner
-def _moments(tag: Any, x: int, start: int, count: int, shift: Any, flat: bool, lo: Any, hi: Any, so_far: Any) -> Any:
-    """Add a dense run of values to `so_far`: the count, the sums about `shift`, and the flat count."""
-    seen, sum1, sum2, flats = so_far
-    for block in range(start, start + count, _BLOCK):
-        size = min(_BLOCK, start + count - block)
-        s1 = s2 = real(tag, 0)
-        in_flat = np.int32(0)
-        if flat:
-            for i in range(size):
-                value = read(tag, x, block + i)
-                offset = _offset(value, shift)
-                s1 += offset
-                s2 += offset * offset
-                in_flat = add32(in_flat, (value <= lo) | (value >= hi))
-        else:
-            for i in range(size):
-                offset = _offset(read(tag, x, block + i), shift)
-                s1 += offset
-                s2 += offset * offset
-        sum1, sum2, flats = sum1 + s1, sum2 + s2, flats + in_flat
-    return seen + count, sum1, sum2, flats
+def _add(sums: Any, value: Any, weight: Any, limits: Any) -> Any:
+    """`sums` are those of the values about a shift, of their squares, and the count outside the flat region."""
+    (s1, s2, live), (shift, flat, lo, hi) = sums, limits
+    offset = (value - shift) * weight
+    return s1 + offset, s2 + offset * offset, live + simd.between(value, lo, hi) * weight if flat else live
 
 
 @_inner
-def _widen(tag: Any, x: int, start: int, rows: int, stride: int, low: Any, high: Any) -> None:
-    """Stretch each channel's range over up to four rows, whose channels are adjacent."""
-    second, third, fourth = min(1, rows - 1) * stride, min(2, rows - 1) * stride, (rows - 1) * stride
-    for c in range(len(low)):
-        a, b = read(tag, x, start + c), read(tag, x, start + second + c)
-        d, e = read(tag, x, start + third + c), read(tag, x, start + fourth + c)
-        low[c] = lesser(lesser(lesser(a, b), lesser(d, e)), low[c])
-        high[c] = greater(greater(greater(a, b), greater(d, e)), high[c])
+def _scan_channels(tag: Any, x: int, block: Any, limits: Any, lows: Any, highs: Any) -> Any:
+    """A block whose rows are channels. Gives its sums, and stretches each channel's range."""
+    (start, rows, stride, count), zero, whole = block, simd.ones(tag, 0), simd.ones(tag, LANES)
+    sums = zero, zero, zero
+    # A row's last vector overlaps the one before it, so a 7x7 map needs no scalar loop.
+    weight = simd.ones(tag, count) if count < LANES else whole - simd.ones(tag, LANES - count % LANES)
+    for r in range(rows):
+        row = start + r * stride
+        low = high = simd.read_few(tag, x, row, count) if count < LANES else read_vector(tag, x, row + count - LANES)
+        sums = _add(sums, low, weight, limits)
+        for i in range(count // LANES):
+            value = read_vector(tag, x, row + i * LANES)
+            low, high, sums = lesser(low, value), greater(high, value), _add(sums, value, whole, limits)
+        lows[r], highs[r] = lesser(lows[r], simd.least(low)), greater(highs[r], simd.most(high))
+    return sums
 
 
 @_inner
-def _count_fired(tag: Any, x: int, start: int, rows: int, stride: int, lo: Any, hi: Any, fired: Any) -> None:
-    """For up to four samples of one position each."""
-    for first in range(0, rows, 2):
-        upper, lower = start + first * stride, start + min(first + 1, rows - 1) * stride
-        one, other, zero = real(tag, 1), real(tag, first + 1 < rows), real(tag, 0)
-        for c in range(len(fired)):
-            a, b = read(tag, x, upper + c), read(tag, x, lower + c)
-            fired[c] += (one if (a > lo) & (a < hi) else zero) + (other if (b > lo) & (b < hi) else zero)
+def _widen(tag: Any, ranges: Any, at: int, value: Any, limits: Any, decides: bool) -> None:
+    """`ranges` are addresses, since numba would count references to arrays at every row."""
+    (low, high, fired), kind = ranges, real(tag, 0)
+    simd.write_vector(low, at, lesser(read_vector(kind, low, at), value))
+    simd.write_vector(high, at, greater(read_vector(kind, high, at), value))
+    if decides:
+        simd.write_vector(fired, at, read_vector(kind, fired, at) + simd.between(value, limits[2], limits[3]))
+
+
+@_inner
+def _scan_positions(tag: Any, x: int, block: Any, limits: Any, ranges: Any, channel: int, decides: bool) -> Any:
+    """A block whose rows are positions. A sample's only position `decides` whether its channels fired."""
+    (start, rows, stride, count), zero, whole = block, simd.ones(tag, 0), simd.ones(tag, LANES)
+    sums, rest = (zero, zero, zero), count // LANES * LANES
+    for r in range(rows):
+        row = start + r * stride
+        for i in range(count // LANES):
+            value = read_vector(tag, x, row + i * LANES)
+            sums = _add(sums, value, whole, limits)
+            _widen(tag, ranges, channel + i * LANES, value, limits, decides)
+        if rest < count:
+            value = simd.read_few(tag, x, row + rest, count - rest)
+            sums = _add(sums, value, simd.ones(tag, count - rest), limits)
+            _widen(tag, ranges, channel + rest, value, limits, decides)
+    return sums
+
+
+@_inner
+def _kept_run(mask: int, start: int, most: int) -> int:
+    count = 0 if mask else most
+    while count < most and kept(mask, start + count):
+        count += 1
+    return count
 
 
 @_inner
@@ -84,8 +95,8 @@ def _reduce(
     width: int,
     positions: int,
     sample_stride: int,
-    channel_stride: int,
-    position_stride: int,
+    row_stride: int,
+    channels_first: bool,
     flat: bool,
     flat_low: float,
     flat_high: float,
@@ -96,57 +107,56 @@ def _reduce(
     channels: Any,
     slot: int,
 ) -> bool:
-    """Each sample must be dense: see `bind`. Returns False where float32 sums will not do, as for any NaN."""
+    """Returns False where float32 sums will not do, as for any NaN."""
     lo, hi, inf = real(tag, flat_low), real(tag, flat_high), real(tag, math.inf)
-    scratch = np.full((5, width), inf)
+    # Padded to whole vectors, each of which lies in one cache line.
+    padded = -(-width // LANES) * LANES
+    memory = np.full(5 * padded + LANES, inf)
+    skip = -np.int64(memory.ctypes.data // memory.itemsize) % LANES
+    scratch = memory[skip : skip + 5 * padded].reshape(5, padded)
     low, high, fired, sample_low, sample_high = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
     for c in range(width):
         high[c], fired[c], sample_high[c] = -inf, 0, -inf
-    squares = 0.0
+    rows, length = (width, positions) if channels_first else (positions, width)
+    channel_stride, position_stride = (row_stride, 1) if channels_first else (1, row_stride)
+    widened = (low, high) if positions == 1 else (sample_low, sample_high)
+    ranges = widened[0].ctypes.data, widened[1].ctypes.data, fired.ctypes.data
+    row_mask, column_mask = (0, mask) if channels_first else (mask, 0)
+    group, squares = max(1, _BLOCK // max(length, LANES)), 0.0
     for s in range(samples):
-        base, first, totals = s * sample_stride, 0, (0, 0.0, 0.0, 0)
-        while mask and first < positions and not kept(mask, s * positions + first):
+        base, keep, first = s * sample_stride, s * positions, 0
+        while mask and first < positions and not kept(mask, keep + first):
             first += 1
         if first == positions:
             continue
-        start = base + first * position_stride
-        span = width if mask else width * positions
-        shift = _median(read(tag, x, start), read(tag, x, start + span // 2), read(tag, x, start + span - 1))
-        if positions == 1:
-            totals = _moments(tag, x, base, width, shift, flat, lo, hi, totals)
-            if s % 4 == 3 or s == samples - 1 or mask:
-                rows = 1 if mask else s % 4 + 1
-                top = base - (rows - 1) * sample_stride
-                _widen(tag, x, top, rows, sample_stride, low, high)
-                if flat:
-                    _count_fired(tag, x, top, rows, sample_stride, lo, hi, fired)
-        else:
-            if position_stride == 1 and positions >= LANES and not mask:
-                group = max(1, _BLOCK // positions)
-                for c0 in range(0, width, group):
-                    rows = min(group, width - c0)
-                    totals = _moments(tag, x, base + c0 * positions, rows * positions, shift, flat, lo, hi, totals)
-                    for c in range(c0, c0 + rows):
-                        sample_low[c], sample_high[c] = extremes(tag, x, base + c * positions, positions)
-            else:
-                p, group = first, max(4, _BLOCK // width // 4 * 4)
-                while p < positions:
-                    rows = 0
-                    while rows < group and p + rows < positions and (not mask or kept(mask, s * positions + p + rows)):
-                        rows += 1
-                    totals = _moments(tag, x, base + p * width, rows * width, shift, flat, lo, hi, totals)
-                    for r in range(0, rows, 4):
-                        _widen(tag, x, base + (p + r) * width, min(4, rows - r), width, sample_low, sample_high)
-                    p += max(rows, 1)
+        start, last = base + first * position_stride, 0 if mask else positions - 1
+        middle = width // 2 * channel_stride + last // 2 * position_stride
+        end = (width - 1) * channel_stride + last * position_stride
+        shift = _median(read(tag, x, start), read(tag, x, start + middle), read(tag, x, start + end))
+        limits = spread(shift), flat, spread(lo), spread(hi)
+        count, s1, s2, live, r = 0, 0.0, 0.0, 0.0, 0
+        while r < rows:
+            taken, at = _kept_run(row_mask, keep + r, min(group, rows - r)), 0
+            while taken and at < length:
+                size = _kept_run(column_mask, keep + at, min(_BLOCK, length - at))
+                if size:
+                    block = base + r * row_stride + at, taken, row_stride, size
+                    if channels_first:
+                        lanes = _scan_channels(tag, x, block, limits, sample_low[r:], sample_high[r:])
+                    else:
+                        lanes = _scan_positions(tag, x, block, limits, ranges, at, flat and positions == 1)
+                    s1, s2, live = s1 + total(lanes[0]), s2 + total(lanes[1]), live + total(lanes[2])
+                at, count = at + max(size, 1), count + taken * size
+            r += max(taken, 1)
+        if positions > 1:
             for c in range(width):
                 low[c], high[c] = lesser(sample_low[c], low[c]), greater(sample_high[c], high[c])
                 fired[c] += real(tag, flat & (sample_high[c] > lo) & (sample_low[c] < hi))
                 sample_low[c], sample_high[c] = inf, -inf
-        count, s1, s2, in_flat = totals
         if not (s2 < math.inf and count * s2 <= MOST_CANCELLATION * (count * s2 - s1 * s1)):
             return False
         sums[row, s, COUNT], sums[row, s, S1], sums[row, s, S2] = count, s1, s2
-        sums[row, s, FLAT], sums[row, s, SHIFT] = in_flat, shift
+        sums[row, s, FLAT], sums[row, s, SHIFT] = count - live if flat else 0, shift
         squares += s2
     for field, values in ((LOW, low), (HIGH, high), (FIRED, fired)):
         target = channels[field, slot:]
@@ -174,12 +184,14 @@ class Kernels(NamedTuple):
 
 
 @lru_cache(8192)
-def bind(reduce: Callable[..., bool], view: View, flat: Flat, masked: bool) -> Callable[..., bool] | None:
-    """The kernel for one view. None unless each sample is dense, as [position, channel] or [channel, position]."""
+def bind(reduce: Callable[..., bool], view: View, flat: Flat) -> Callable[..., bool] | None:
+    """The kernel for one view. None unless its channels, or enough of its positions, are adjacent."""
     _, width, positions, _, channel_stride, position_stride = view
-    last = (width == 1 or channel_stride == 1) and (positions == 1 or position_stride == width)
-    first = not masked and positions >= LANES and position_stride == 1 and channel_stride == positions
-    return partial(reduce, 0, *view, flat is not None, *(flat or (0.0, 0.0))) if last or first else None
+    first = position_stride == 1 and positions >= (_SHORTEST_ROW if width > 1 else 2)
+    if not (first or channel_stride == 1 or width == 1):
+        return None
+    row_stride = channel_stride if first else position_stride
+    return partial(reduce, 0, *view[:4], row_stride, first, flat is not None, *(flat or (0.0, 0.0)))
 
 
 def _compile(function: Callable[..., bool], *arguments: Any, nogil: bool) -> Callable[..., bool]:
@@ -194,7 +206,7 @@ def _build(dtype: torch.dtype) -> Kernels:
     tag, integer, number = TAGS[dtype], types.int64, types.float64
     buffers = integer, integer, number[:, :, ::1], integer, number[:, ::1], integer
     return Kernels(
-        _compile(_reduce, tag, *[integer] * 6, types.boolean, number, number, *buffers, nogil=True),
+        _compile(_reduce, tag, *[integer] * 5, *[types.boolean] * 2, number, number, *buffers, nogil=True),
         _compile(_any_bad, tag, integer, integer, nogil=False),
     )
 

@@ -1,8 +1,11 @@
-"""Reading a tensor's memory from numba, which has neither float16 nor bfloat16, nor a vector min and max.
+"""Vectors of 16 values for numba, and reading a tensor's memory, since numba has neither float16 nor bfloat16.
 
-A `tag` is a scalar whose type stands for the tensor's dtype. Its value is not used.
+LLVM splits a vector over as many registers as the processor needs. A `tag` is a scalar whose type stands for the
+tensor's dtype. Its value is not used.
 """
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,50 +19,128 @@ TAGS = {
     torch.bfloat16: types.uint16,
     torch.float16: types.int16,
 }
-LANES = 8
-intrinsic: Any = extending.intrinsic  # numba's own annotation keeps the typing context as a parameter
-_FINITE = ("nnan", "nsz")
+LANES = 16
+_INT32 = ir.IntType(32)
+_intrinsic: Any = extending.intrinsic  # numba's own annotation keeps the typing context as a parameter
+
+
+class Vector(types.Type):
+    def __init__(self, scalar: Any) -> None:
+        self.scalar = scalar
+        super().__init__(f"Vector({scalar})")
+
+
+@extending.register_model(Vector)
+class _VectorModel(extending.models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.scalar).get_value_type(), LANES))
 
 
 def _real(tag: Any) -> Any:
     return types.float64 if tag == types.float64 else types.float32
 
 
-def _load(context: Any, builder: Any, tag: Any, address: Any, index: Any, lanes: int = 1) -> Any:
-    def wide(scalar: Any) -> Any:
-        return scalar if lanes == 1 else ir.VectorType(scalar, lanes)
+def _call(builder: Any, name: str, result: Any, *args: Any, flags: tuple[str, ...] = ()) -> Any:
+    """An LLVM intrinsic, whose name goes on with the type of its values."""
+    values = result if isinstance(result, ir.VectorType) else args[-1].type
+    suffix = f"v{LANES}{values.element.intrinsic_name}" if isinstance(values, ir.VectorType) else values.intrinsic_name
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.{suffix}")
+    return builder.call(function, args, fastmath=flags)
 
-    def constant(scalar: Any, value: float) -> Any:
-        return ir.Constant(wide(scalar), value if lanes == 1 else [value] * lanes)
 
-    stored, int32, float32 = context.get_value_type(tag), ir.IntType(32), ir.FloatType()
-    pointer = builder.gep(builder.inttoptr(address, stored.as_pointer()), [index])
-    value = builder.load(builder.bitcast(pointer, wide(stored).as_pointer()), align=1)
+def _spread(builder: Any, value: Any) -> Any:
+    vector = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, _INT32(0))
+    return builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, LANES)(None))
+
+
+def _lanes_under(builder: Any, count: Any) -> Any:
+    lanes = ir.VectorType(_INT32, LANES)(list(range(LANES)))
+    return builder.icmp_signed("<", lanes, _spread(builder, builder.trunc(count, _INT32)))
+
+
+def _pointer(context: Any, builder: Any, tag: Any, address: Any, index: Any) -> Any:
+    return builder.gep(builder.inttoptr(address, context.get_value_type(tag).as_pointer()), [index])
+
+
+def _to_vector(builder: Any, pointer: Any, scalar: Any) -> Any:
+    return builder.bitcast(pointer, ir.VectorType(scalar, LANES).as_pointer())
+
+
+def _decode(builder: Any, tag: Any, value: Any) -> Any:
+    """Stored values, one or a vector of them, as floats."""
     if isinstance(tag, types.Float):
         return value
-    bits = builder.shl(builder.zext(value, wide(int32)), constant(int32, 16))
+    many = isinstance(value.type, ir.VectorType)
+    int32, float32 = (ir.VectorType(scalar, LANES) if many else scalar for scalar in (_INT32, ir.FloatType()))
+
+    def constant(kind: Any, number: float) -> Any:
+        return kind([number] * LANES if many else number)
+
+    bits = builder.shl(builder.zext(value, int32), constant(int32, 16))
     if tag == TAGS[torch.bfloat16]:
-        return builder.bitcast(bits, wide(float32))
+        return builder.bitcast(bits, float32)
     # float16: move the exponent and fraction to float32's places, then correct the exponent's bias by multiplying.
     moved = builder.and_(builder.ashr(bits, constant(int32, 3)), constant(int32, -0x70002000))
-    scaled = builder.fmul(builder.bitcast(moved, wide(float32)), constant(float32, 2.0**112))
+    scaled = builder.fmul(builder.bitcast(moved, float32), constant(float32, 2.0**112))
     exponent = constant(int32, 0x7C000000)
     special = builder.icmp_unsigned("==", builder.and_(bits, exponent), exponent)
-    infinite = builder.bitcast(builder.or_(moved, constant(int32, 0x7F800000)), wide(float32))
+    infinite = builder.bitcast(builder.or_(moved, constant(int32, 0x7F800000)), float32)
     return builder.select(special, infinite, scaled)
 
 
-@intrinsic
+@_intrinsic
 def read(typing: Any, tag: Any, address: Any, index: Any) -> Any:
     """The element at `index`, as float32, or as float64 from a float64 tensor."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _load(context, builder, tag, args[1], args[2])
+        return _decode(builder, tag, builder.load(_pointer(context, builder, tag, *args[1:]), align=1))
 
     return _real(tag)(tag, types.int64, types.int64), generate
 
 
-@intrinsic
+@_intrinsic
+def read_vector(typing: Any, tag: Any, address: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _to_vector(builder, _pointer(context, builder, tag, *args[1:]), context.get_value_type(tag))
+        return _decode(builder, tag, builder.load(pointer, align=1))
+
+    return Vector(_real(tag))(tag, types.int64, types.int64), generate
+
+
+@_intrinsic
+def read_few(typing: Any, tag: Any, address: Any, index: Any, count: Any) -> Any:
+    """Reads only `count` elements. The other lanes repeat the first."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _pointer(context, builder, tag, args[1], args[2])
+        first = _spread(builder, builder.load(pointer, align=1))
+        arguments = _to_vector(builder, pointer, first.type.element), _INT32(1), _lanes_under(builder, args[3]), first
+        return _decode(builder, tag, _call(builder, "masked.load", first.type, *arguments))
+
+    return Vector(_real(tag))(tag, types.int64, types.int64, types.int64), generate
+
+
+@_intrinsic
+def write_vector(typing: Any, address: Any, index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = _pointer(context, builder, value.scalar, args[0], args[1])
+        builder.store(args[2], _to_vector(builder, pointer, args[2].type.element), align=1)
+
+    return types.void(types.int64, types.int64, value), generate
+
+
+@_intrinsic
+def kept(typing: Any, address: Any, index: Any) -> Any:
+    """The element at `index` of a boolean tensor."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_pointer(context, builder, types.uint8, *args))
+
+    return types.uint8(types.int64, types.int64), generate
+
+
+@_intrinsic
 def real(typing: Any, tag: Any, value: Any) -> Any:
     """`value` in the type that `read` gives."""
 
@@ -69,69 +150,56 @@ def real(typing: Any, tag: Any, value: Any) -> Any:
     return _real(tag)(tag, value), generate
 
 
-@intrinsic
-def add32(typing: Any, total: Any, step: Any) -> Any:
-    """A sum that stays int32; numba would widen it, which halves the vector's lanes."""
+@_intrinsic
+def spread(typing: Any, value: Any) -> Any:
+    return Vector(value)(value), lambda context, builder, signature, args: _spread(builder, args[0])
+
+
+@_intrinsic
+def ones(typing: Any, tag: Any, count: Any) -> Any:
+    """1 in the first `count` lanes, and 0 in the rest."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.add(*args)
+        return builder.uitofp(_lanes_under(builder, args[1]), context.get_value_type(signature.return_type))
 
-    return types.int32(types.int32, types.int32), generate
-
-
-def _picker(name: str) -> Any:
-    # From a comparison, LLVM makes a masked store of `low[c] = min(low[c], x)`, which AMD's cores are slow at.
-    def typer(typing: Any, a: Any, b: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            scalar = args[0].type
-            function = builder.module.declare_intrinsic(name, [scalar], ir.FunctionType(scalar, [scalar, scalar]))
-            return builder.call(function, args, fastmath=_FINITE)
-
-        return a(a, a), generate
-
-    return intrinsic(typer)
+    return Vector(_real(tag))(tag, types.int64), generate
 
 
-lesser, greater = _picker("llvm.minnum"), _picker("llvm.maxnum")
-
-
-@intrinsic
-def extremes(typing: Any, tag: Any, address: Any, start: Any, count: Any) -> Any:
-    """The min and max of `count` finite elements, at least LANES of them.
-
-    The last vector overlaps the one before it, so a 7x7 map needs no scalar tail.
-    """
+@_intrinsic
+def between(typing: Any, value: Any, low: Any, high: Any) -> Any:
+    """1 in the lanes that lie strictly between the bounds, and 0 in the rest."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        _, address, start, count = args
-        last = builder.add(start, builder.sub(count, count.type(LANES)))
-        tail = _load(context, builder, tag, address, last, LANES)
-        cells = {order: cgutils.alloca_once_value(builder, tail) for order in "<>"}
+        inside = builder.and_(builder.fcmp_ordered(">", args[0], args[1]), builder.fcmp_ordered("<", args[0], args[2]))
+        return builder.select(inside, args[0].type([1.0] * LANES), args[0].type(None))
 
-        def pick(order: str, a: Any, b: Any) -> Any:
-            return builder.select(builder.fcmp_ordered(order, a, b, flags=_FINITE), a, b, flags=_FINITE)
-
-        with cgutils.for_range_slice(builder, start, last, count.type(LANES)) as (index, _):
-            vector = _load(context, builder, tag, address, index, LANES)
-            for order, cell in cells.items():
-                builder.store(pick(order, vector, builder.load(cell)), cell)
-        results = []
-        for order, cell in cells.items():
-            vector, half = builder.load(cell), LANES
-            while half := half // 2:
-                lanes = ir.Constant(ir.VectorType(ir.IntType(32), LANES), [i ^ half for i in range(LANES)])
-                vector = pick(order, vector, builder.shuffle_vector(vector, vector, lanes))
-            results.append(builder.extract_element(vector, ir.IntType(32)(0)))
-        return context.make_tuple(builder, signature.return_type, results)
-
-    return types.UniTuple(_real(tag), 2)(tag, types.int64, types.int64, types.int64), generate
+    return value(value, value, value), generate
 
 
-@intrinsic
-def kept(typing: Any, address: Any, index: Any) -> Any:
-    """The element at `index` of a boolean tensor."""
+def _lanewise(emit: Callable[..., Any]) -> Any:
+    return _intrinsic(lambda typing, a, b: (a(a, a), lambda context, builder, signature, args: emit(builder, *args)))
 
+
+def _across_lanes(name: str, *start: float, flags: tuple[str, ...]) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.gep(builder.inttoptr(args[0], ir.IntType(8).as_pointer()), [args[1]]))
+        scalar = args[0].type.element
+        return _call(builder, f"vector.reduce.{name}", scalar, *map(scalar, start), *args, flags=flags)
 
-    return types.uint8(types.int64, types.int64), generate
+    return _intrinsic(lambda typing, vector: (vector.scalar(vector), generate))
+
+
+def _overload(function: Callable[..., Any], instruction: str) -> None:
+    # No reassociation, which would be free to subtract a shift after summing.
+    operate = _lanewise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract", "nsz")))
+    extending.overload(function)(lambda a, b: (lambda a, b: operate(a, b)) if isinstance(a, Vector) else None)
+
+
+# Minima and maxima are used only once the sums have shown that every value is finite.
+_FINITE = ("nnan", "nsz")
+lesser = _lanewise(lambda builder, a, b: _call(builder, "minnum", a.type, a, b, flags=_FINITE))
+greater = _lanewise(lambda builder, a, b: _call(builder, "maxnum", a.type, a, b, flags=_FINITE))
+least, most = _across_lanes("fmin", flags=_FINITE), _across_lanes("fmax", flags=_FINITE)
+total = _across_lanes("fadd", 0.0, flags=("reassoc", "nsz"))
+_overload(operator.add, "fadd")
+_overload(operator.sub, "fsub")
+_overload(operator.mul, "fmul")

@@ -68,7 +68,7 @@ class CpuSheet(Sheet):
         kernels = cpu.compiler.ready.get(dtype) or cpu.compiler.get(dtype, self.wait)
         if kernels is None:
             return False
-        if (reduce := cpu.bind(kernels[0], view, flat, mask is not None)) is None:
+        if (reduce := cpu.bind(kernels[0], view, flat)) is None:
             dense = view.apply(tensor).transpose(1, 2).contiguous().transpose(1, 2)
             return self._fused(row, slot, dense, View.of(dense), mask, flat)
         return reduce(tensor.data_ptr(), 0 if mask is None else mask.data_ptr(), self.sums, row, self.channels, slot)

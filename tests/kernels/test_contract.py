@@ -28,6 +28,13 @@ def kernel(request):
     return (CpuSheet, "cpu") if request.param == "numba" else (Sheet, GPU)
 
 
+@pytest.fixture(autouse=True)
+def _compiles(caplog):
+    """A kernel that fails to compile only logs, and the plain one would pass these tests in its place."""
+    yield
+    assert [record.message for record in caplog.get_records("call")] == []
+
+
 def check(kernel, x, mask=None, flat=None):
     sheet_type, device = kernel
     if device != "cpu":
