@@ -19,7 +19,8 @@ from sidecar.records.observation import COUNT, FIRED, FLAT, HIGH, LOW
 _BLOCK = 2048
 """Values that are summed in float32 before their sums move to float64."""
 _SHORTEST_ROW = 8
-_inner = njit(error_model="numpy", no_cpython_wrapper=True, forceinline=True)
+_INLINE: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "forceinline": True}
+_inner = njit(**_INLINE)
 
 
 @_inner
@@ -42,6 +43,7 @@ def _scan_channels(tag: Any, x: int, block: Any, limits: Any, lows: Any, highs: 
         low = high = simd.read_few(tag, x, row, count) if count < LANES else read_vector(tag, x, row + count - LANES)
         sums = _add(sums, low, weight, limits)
         for i in range(count // LANES):
+            simd.prefetch(tag, x, row + i * LANES)
             value = read_vector(tag, x, row + i * LANES)
             low, high, sums = lesser(low, value), greater(high, value), _add(sums, value, whole, limits)
         lows[r], highs[r] = lesser(lows[r], simd.least(low)), greater(highs[r], simd.most(high))
@@ -66,6 +68,7 @@ def _scan_positions(tag: Any, x: int, block: Any, limits: Any, ranges: Any, chan
     for r in range(rows):
         row = start + r * stride
         for i in range(count // LANES):
+            simd.prefetch(tag, x, row + i * LANES)
             value = read_vector(tag, x, row + i * LANES)
             sums = _add(sums, value, whole, limits)
             _widen(tag, ranges, channel + i * LANES, value, limits, decides)

@@ -20,6 +20,7 @@ TAGS = {
     torch.float16: types.int16,
 }
 LANES = 16
+_PREFETCH_BYTES = 8192
 _INT32 = ir.IntType(32)
 _intrinsic: Any = extending.intrinsic  # numba's own annotation keeps the typing context as a parameter
 
@@ -106,6 +107,20 @@ def read_vector(typing: Any, tag: Any, address: Any, index: Any) -> Any:
         return _decode(builder, tag, builder.load(pointer, align=1))
 
     return Vector(_real(tag))(tag, types.int64, types.int64), generate
+
+
+@_intrinsic
+def prefetch(typing: Any, tag: Any, address: Any, index: Any) -> Any:
+    """Ask for the memory some way past an element. It need not be the tensor's, or anybody's."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = _pointer(context, builder, tag, builder.add(args[1], args[1].type(_PREFETCH_BYTES)), args[2])
+        to_read, into_level_2, as_data = map(_INT32, (0, 2, 1))
+        arguments = builder.bitcast(pointer, cgutils.voidptr_t), to_read, into_level_2, as_data
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments)
+
+    return types.void(tag, types.int64, types.int64), generate
 
 
 @_intrinsic
