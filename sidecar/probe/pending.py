@@ -71,12 +71,18 @@ class Pending:
         for part, filled, target in zip(buffers[::2], buffers[1::2], ranges, strict=True):
             sums[: len(part)] += part[:rows]
             target[:, : filled.shape[1]] = filled[:, :slots]
-        return sums, _merge_channels(ranges), named
+        return sums, _merge_channels(list(ranges)), named
 
 
-def _merge_channels(ranges: np.ndarray) -> np.ndarray:
-    """[parts, 3, slots] -> [3, slots]"""
-    return np.stack([ranges[:, LOW].min(0), ranges[:, HIGH].max(0), ranges[:, FIRED].sum(0)])
+def _merge_channels(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Each part is [3, slots]."""
+    merged = parts[0].astype(np.float64, copy=len(parts) > 1)
+    low, high, fired = merged[LOW], merged[HIGH], merged[FIRED]
+    for part in parts[1:]:
+        np.minimum(low, part[LOW], out=low)
+        np.maximum(high, part[HIGH], out=high)
+        fired += part[FIRED]
+    return merged
 
 
 def join(calls: Sequence[Pending]) -> Observation:
@@ -84,7 +90,7 @@ def join(calls: Sequence[Pending]) -> Observation:
     first, shape = calls[0], calls[0].shape
     raws, ranges, named = zip(*(call.results() for call in calls), strict=True)
     sums = centre(np.concatenate(raws, 1, dtype=np.float64), shape.maskable)
-    channels = np.asarray(ranges[0] if len(calls) == 1 else _merge_channels(np.array(ranges)), np.float64)
+    channels = _merge_channels(ranges)
     if not shape.watched.all():
         sums, channels = sums[shape.watched], channels[:, shape.watched_slots]
     if first.true_samples is not None:
