@@ -31,7 +31,9 @@ MaxBatchSize = Annotated[int, option("--max-batch-size", "The most rows to join.
 MaxMessage = Annotated[int, option("--max-message-mib", "The largest request.", "MIB")]
 MaxRequests = Annotated[int, option("--max-queue-requests", "The most requests in flight.", "N")]
 MaxQueue = Annotated[int, option("--max-queue-mib", "The most request data in flight.", "MIB")]
-ForwardTimeout = Annotated[float, option("--forward-timeout", "A longer forward pass turns liveness off.", "SECONDS")]
+ForwardTimeout = Annotated[
+    float, option("--forward-timeout", "A longer forward pass, or preprocessing, turns liveness off.", "SECONDS")
+]
 DrainDelay = Annotated[float, option("--drain-delay", "After SIGTERM, keep answering while not ready.", "SECONDS")]
 DrainTimeout = Annotated[float, option("--drain-timeout", "Then wait this long for accepted requests.", "SECONDS")]
 ConnectionAge = Annotated[float | None, option("--max-connection-age", "Make gRPC clients reconnect.", "SECONDS")]

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +15,7 @@ from sidecar.loading.messages import failing_as, listed
 from sidecar.monitor import Monitor, watch
 from sidecar.serving.batcher import Batcher
 from sidecar.serving.description import Description
+from sidecar.serving.encoder import Encoder
 from sidecar.serving.failures import InvalidRequest, RequestError, Unavailable, quoted
 from sidecar.serving.jobs import Form, Job
 from sidecar.serving.joining import Joiner
@@ -23,7 +23,7 @@ from sidecar.serving.logs import log
 from sidecar.serving.request import Request, Tensors
 from sidecar.serving.runner import make_runner
 from sidecar.serving.settings import Settings
-from sidecar.serving.signature import encode_strings, has_strings
+from sidecar.serving.signature import has_strings
 from sidecar.serving.stats import Stats
 from sidecar.serving.tensors import from_torch
 
@@ -62,7 +62,7 @@ class ServedModel:
         except BaseException:
             self.monitor.close()
             raise
-        self._encoders = ThreadPoolExecutor(self._runner.lanes, "sidecar-encode")
+        self._encoder = Encoder(loaded, self._runner.lanes)
         self._batcher = Batcher(self._joiner, self._run, self._runner.lanes, settings.max_batch_size, stats)
 
     def _warm_up(self, compile: bool) -> str:
@@ -119,9 +119,8 @@ class ServedModel:
             raise InvalidRequest(f"there is no output {quoted(error.args[0])}; expected {listed(answer, 12)}") from None
 
     async def _infer_strings(self, request: Request) -> Tensors:
-        """Each is encoded by itself while the model works on others, and is then a request like any other."""
-        loop = asyncio.get_running_loop()
-        inputs = await loop.run_in_executor(self._encoders, encode_strings, self.loaded, request.inputs)
+        """Each is encoded by itself, and is then a request like any other."""
+        inputs = await self._encoder.encode(request.inputs)
         size_bytes = sum(len(wire.data) for wire in inputs.values())
         try:
             self._stats.hold(size_bytes, self._settings.max_queue_bytes)
@@ -176,16 +175,20 @@ class ServedModel:
             fault = _BROKEN
         elif self._batcher.longest_pass_seconds > self._settings.forward_timeout:
             fault = f"a forward pass has run for over {self._settings.forward_timeout:g} s"
+        elif self._encoder.longest_seconds > self._settings.forward_timeout:
+            fault = f"preprocessing a request has run for over {self._settings.forward_timeout:g} s"
         if fault != self.fault:
             log("not live" if fault else "live again", logging.CRITICAL if fault else logging.WARNING, cause=fault)
         self.fault = fault
         if fault:
             self._batcher.fail_all(Unavailable(fault))
+            self._encoder.fail_all(fault)
 
     def close(self) -> bool:
-        """False if a pass is still running or the device is broken, so that the process cannot end cleanly."""
-        self._encoders.shutdown(wait=False, cancel_futures=True)
-        ended = self._batcher.close(timeout_seconds=1.0) and not self._wreckage
+        """False if a thread is still at work or the device is broken, so that the process cannot end cleanly."""
+        ended = (
+            self._encoder.close(timeout_seconds=1.0) & self._batcher.close(timeout_seconds=1.0) and not self._wreckage
+        )
         if ended:
             self.monitor.close()
         return ended

@@ -1,3 +1,4 @@
+import re
 import subprocess
 
 import pytest
@@ -26,6 +27,11 @@ def test_the_exported_files_and_the_charts_equal_their_one_source(tmp_path):
     assert {path.name: path.read_bytes() for path in (tmp_path / "new").iterdir()} == sources
     for name in ("rules.yml", "dashboard.json"):
         assert (ROOT / "deploy/helm/files" / name).read_bytes() == sources[name]
+
+
+def test_the_runbooks_link_to_no_file_that_is_left_behind(tmp_path):
+    assert export(tmp_path) == 0
+    assert re.findall(r"\]\((?!#|https:)[^)]*\)", (tmp_path / "runbooks.md").read_text()) == []
 
 
 def test_the_links_can_be_set(tmp_path):

@@ -1,6 +1,7 @@
 """BYTES inputs: texts and image files."""
 
 import io
+import threading
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 from sidecar.loading import load_model
 from sidecar.serving.failures import InvalidRequest
 from tests.pretrained import NAMES, images, save_tiny, sentences
-from tests.servers import triton_inputs
+from tests.servers import triton_inputs, wait_until
 from tests.serving.core import core
 from tests.serving.local import local
 
@@ -24,6 +25,14 @@ def head():
 
 def mean_colour(image):
     return torch.tensor(np.asarray(image, "f4").mean((0, 1)) / 255)
+
+
+UNSTUCK = threading.Event()
+
+
+def length_unless_stuck(text):
+    assert text != "stuck" or UNSTUCK.wait(120)
+    return torch.full((3,), float(len(text)))
 
 
 def files(count):
@@ -76,6 +85,25 @@ def test_preprocess_gives_any_model_images_and_a_bad_one_fails_alone():
     torch.testing.assert_close(answer["output"], loaded.module(torch.stack([mean_colour(x) for x in images(2)])))
     assert isinstance(bad, InvalidRequest) and str(bad).startswith("image[1] is damaged")
     assert isinstance(stray, InvalidRequest) and "'text' is BYTES; expected only image" in str(stray)
+
+
+@pytest.mark.parametrize("recovers", [True, False])
+def test_hung_preprocessing_turns_liveness_off_and_frees_its_caller(recovers):
+    def ask(text):
+        tensor = {"name": "text", "datatype": "BYTES", "shape": [1], "data": [text]}
+        return served.http("/v2/models/net/infer", {"inputs": [tensor]})
+
+    UNSTUCK.clear()
+    loaded = load_model(f"{HERE}:head", device="cpu", preprocess=f"{HERE}:length_unless_stuck")
+    with local(loaded, forward_timeout=1) as served:
+        assert ask("stuck") == (503, {"error": "preprocessing a request has run for over 1 s"})
+        assert served.http("/v2/health/live")[0] == 503
+        if recovers:
+            UNSTUCK.set()
+            wait_until(lambda: served.http("/v2/health/live")[0] == 200)
+            assert ask("fine")[0] == 200
+        assert served.server.stop() == recovers
+        UNSTUCK.set()
 
 
 def test_text_over_rest_as_json_and_as_bytes(tmp_path):

@@ -1,0 +1,60 @@
+"""Turns texts and images into tensors, on threads of its own, while the model works on other requests."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from threading import get_ident
+from time import perf_counter, sleep
+
+from sidecar.loading import LoadedModel
+from sidecar.serving.failures import Unavailable
+from sidecar.serving.request import Tensors
+from sidecar.serving.signature import encode_strings
+
+
+class Encoder:
+    """Everything but `_encode` and `close` runs on the event loop."""
+
+    def __init__(self, loaded: LoadedModel, threads: int) -> None:
+        self._loaded = loaded
+        self._threads = ThreadPoolExecutor(threads, "sidecar-encode")
+        self._started: dict[int, float] = {}
+        self._waiting: set[asyncio.Future[Tensors]] = set()
+        self._fault = ""
+
+    async def encode(self, inputs: Tensors) -> Tensors:
+        result = asyncio.get_running_loop().run_in_executor(self._threads, self._encode, inputs)
+        self._waiting.add(result)
+        try:
+            return await result
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and not task.cancelling():
+                raise Unavailable(self._fault) from None
+            raise
+        finally:
+            self._waiting.discard(result)
+
+    @property
+    def longest_seconds(self) -> float:
+        """Of the requests that are being encoded now."""
+        return perf_counter() - min(tuple(self._started.values()), default=perf_counter())
+
+    def fail_all(self, fault: str) -> None:
+        self._fault = fault
+        for result in self._waiting:
+            result.cancel()
+
+    def close(self, timeout_seconds: float) -> bool:
+        """Whether its threads have ended their work."""
+        self._fault = "the server is shutting down"
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        deadline = perf_counter() + timeout_seconds
+        while self._started and perf_counter() < deadline:
+            sleep(0.01)
+        return not self._started
+
+    def _encode(self, inputs: Tensors) -> Tensors:
+        self._started[get_ident()] = perf_counter()
+        try:
+            return encode_strings(self._loaded, inputs)
+        finally:
+            del self._started[get_ident()]
