@@ -34,9 +34,9 @@ class Tile(NamedTuple):
 
 # The quickest of a sweep on an H100.
 TILES = {
-    "features": Tile(CHANNEL, 32, SAMPLE, 8, 4096, 128),
-    "last": Tile(CHANNEL, 8, POSITION, 8, 4096, 128),
-    "short": Tile(POSITION, 8, CHANNEL, 8, 4096, 128),
+    "features": Tile(CHANNEL, 32, SAMPLE, 4, 8192, 96),
+    "last": Tile(CHANNEL, 8, POSITION, 8, 4096, 168),
+    "short": Tile(POSITION, 8, CHANNEL, 8, 2048, 128),
     "long": Tile(POSITION, 32, POSITION, 8, 4096, 128),
     "scattered": Tile(CHANNEL, 4, POSITION, 16, 4096, 128),
 }
