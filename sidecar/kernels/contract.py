@@ -49,10 +49,11 @@ def centre(raw: Floats, maskable: np.ndarray) -> Floats:
 
     In the layers marked `maskable`, a -inf beside finite values is a mask and no fault.
     """
-    sums = raw[..., : NONFINITE + 1].copy()
+    # Each field lies together in memory, since all that follows works on one field at a time.
+    fields = np.moveaxis(raw, -1, 0).astype(np.float64, order="C")
     with np.errstate(over="ignore", invalid="ignore"):
-        offset = raw[..., S1] / np.maximum(raw[..., COUNT], 1)
-        sums[..., MEAN] = raw[..., SHIFT] + offset
-        sums[..., M2] = np.fmax(raw[..., S2] - raw[..., S1] * offset, 0)
-    sums[..., NONFINITE] -= raw[..., MINUS_INF] * (maskable[:, None] & (raw[..., COUNT] > 0))
-    return sums
+        offset = fields[S1] / np.maximum(fields[COUNT], 1)
+        fields[M2] = np.fmax(fields[S2] - fields[S1] * offset, 0)
+        fields[MEAN] = fields[SHIFT] + offset
+    fields[NONFINITE, maskable] -= fields[MINUS_INF, maskable] * (fields[COUNT, maskable] > 0)
+    return np.moveaxis(fields[: NONFINITE + 1], 0, -1)

@@ -89,7 +89,7 @@ def join(calls: Sequence[Pending]) -> Observation:
     """One Observation of calls that each `joins` the next. Waits for their devices."""
     first, shape = calls[0], calls[0].shape
     raws, ranges, named = zip(*(call.results() for call in calls), strict=True)
-    sums = centre(np.concatenate(raws, 1, dtype=np.float64), shape.maskable)
+    sums = centre(np.concatenate(raws, 1) if len(raws) > 1 else raws[0], shape.maskable)
     channels = _merge_channels(ranges)
     if not shape.watched.all():
         sums, channels = sums[shape.watched], channels[:, shape.watched_slots]
