@@ -15,6 +15,7 @@ test: .venv/.installed-dev tools ## Run the tests; ARGS goes to pytest
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -ra $(ARGS)
 
 test-slow: .venv/.installed-dev tools ## Run the tests that download large models or build environments
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt scikit-image
 	$(BIN)/pytest -m slow --ignore tests/deploy -ra $(ARGS)
 
 test-deploy: .venv/.installed-dev tools .tools/deploy/bin/helm ## Check the chart and manifests on a real API server
@@ -28,7 +29,7 @@ lint: .venv/.installed-dev ## Check formatting, style and types
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 
-tools: ## Unpack Prometheus, Alertmanager, grpcurl and Fashion-MNIST into .tools/, if they are missing
+tools: ## Unpack Prometheus, Alertmanager, grpcurl and test data into .tools/, if they are missing
 	@scripts/provide-tools.sh
 
 $(BIN)/python:

@@ -15,7 +15,9 @@ import tempfile
 from pathlib import Path
 from time import perf_counter
 
-FORTUNES = Path("/usr/share/games/fortunes")
+# Installed, or unpacked by `make tools`.
+ROOTS = Path(__file__).parents[1] / ".tools/debian", Path("/")
+FORTUNES = max((root / "usr/share/games/fortunes" for root in ROOTS), key=Path.exists)
 TOPICS = ("people", "wisdom", "science", "literature", "work", "politics", "computers", "definitions")
 
 

@@ -13,6 +13,7 @@ missing=()
 { has prometheus && has promtool; } || missing+=(prometheus)
 { { has alertmanager || has prometheus-alertmanager; } && has amtool; } || missing+=(prometheus-alertmanager)
 has_data datasets/fashion-mnist || missing+=(dataset-fashion-mnist)
+has_data games/fortunes/people || missing+=(fortunes fortunes-min)
 
 # Debian's build looks for its templates under /usr/share, and has no flag for that. The unpacked copy gets
 # another path of the same length, and a wrapper that makes that path lead to the unpacked templates.

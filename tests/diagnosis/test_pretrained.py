@@ -13,10 +13,11 @@ import torch
 from PIL import Image
 
 import sidecar
-from benchmarks.diagnosis import sentences
+from benchmarks.diagnosis import FORTUNES, sentences
 from sidecar.loading import load_data, load_model
 from tests.commands import sidecar as command
 from tests.pretrained import NAMES, save_tiny, write_data
+from tests.programs import missing
 
 PHOTOS = "astronaut.png chelsea.png coffee.png rocket.jpg motorcycle_left.png camera.png coins.png grass.png brick.png"
 STAGES, LAYERS = "resnet.encoder.stages", "distilbert.transformer.layer"
@@ -67,6 +68,8 @@ def subject(request, tmp_path_factory):
     folder, loaded = tmp_path_factory.mktemp("data"), load_model(f"hf:{NAMES[request.param]}")
     if request.param == "resnet":
         return loaded.module, list(load_data(write_photos(folder), loaded))
+    if not FORTUNES.exists():
+        missing("Debian's fortunes")
     (folder / "text.txt").write_text("\n".join(sentences(24)))
     return loaded.module, list(load_data(folder / "text.txt", loaded))
 
