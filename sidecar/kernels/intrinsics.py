@@ -1,7 +1,6 @@
-"""Vectors of 16 values for numba, and reading a tensor's memory, since numba has neither float16 nor bfloat16.
+"""Vectors for numba, and reading a tensor's memory, since numba has neither float16 nor bfloat16.
 
-LLVM splits a vector over as many registers as the processor needs. A `tag` is a scalar whose type stands for the
-tensor's dtype. Its value is not used.
+A `tag` is a scalar whose type stands for the tensor's dtype. Its value is not used.
 """
 
 import operator
@@ -19,7 +18,8 @@ TAGS = {
     torch.bfloat16: types.uint16,
     torch.float16: types.int16,
 }
-LANES = 16
+LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+"""One register of float32. Any width is correct, but at two registers to a vector AVX2 runs out of them."""
 _PREFETCH_BYTES = 8192
 _INT32 = ir.IntType(32)
 _intrinsic: Any = extending.intrinsic  # numba's own annotation keeps the typing context as a parameter

@@ -1,11 +1,14 @@
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.kernels import plain
+from sidecar.kernels import intrinsics, plain
 from sidecar.kernels.contract import DTYPES
 from sidecar.kernels.sheet import CpuSheet
 from tests.kernels.reference import assert_matches_float64
@@ -38,3 +41,19 @@ def test_finite_tensors_stay_on_the_fused_kernel(monkeypatch, dtype, std, shape)
     x = (torch.randn(shape) * std + (1000 if dtype.itemsize > 2 else 1)).to(dtype)
     assert_matches_float64(CpuSheet, x)
     assert_matches_float64(CpuSheet, x.transpose(1, 2).contiguous().transpose(1, 2), flat=(0.0, math.inf))
+
+
+def test_the_vector_width_of_other_processors(request, tmp_path):
+    capability, lanes = ("AVX2", 8) if intrinsics.LANES == 16 else ("AVX512", 16)
+    script = f"""
+import pytest, sys, torch
+torch.backends.cpu.get_cpu_capability = lambda: {capability!r}
+status = pytest.main(["-q", "-n0", "tests/kernels", "-k", "numba or (test_cpu and not other_processors)"])
+assert sys.modules["sidecar.kernels.intrinsics"].LANES == {lanes}
+sys.exit(status)
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=request.config.rootpath, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
